@@ -73,9 +73,10 @@ typedef struct nullskip_weight {
   int32_t block_rows;
   int32_t block_cols;
   int64_t blocks;
-  int32_t activations; /* 0 for none, or NULLSKIP_INT8 */
+  int32_t activations; /* 0 for none, or the 8-bit `dtype` */
   int64_t entries;
-  int32_t gapped; /* 0 or 1 */
+  int32_t gapped;     /* 0 or 1 */
+  int64_t fast_accum; /* 0 or 1 */
 } nullskip_weight;
 
 /* An input's memory is never written. */

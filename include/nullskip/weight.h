@@ -35,16 +35,18 @@ enum class Layout : std::int32_t { portable = 0, cpu = 1, cuda = 2 };
 struct Format {
   Pattern pattern = Pattern::semi;
   Layout layout = Layout::portable;
-  DType dtype = DType::float32;  // 8 bits come with a float32 scale a row: int8 in blocks, either unstructured
+  DType dtype = DType::float32;  // 8 bits come with a float32 scale a row
   std::int64_t out = 0;
   std::int64_t in = 0;
   BlockShape block = {};    // only for Pattern::block, as is the next
   std::int64_t blocks = 0;  // how many are stored; count_blocks tells
   // NOLINTNEXTLINE(readability-redundant-member-init): without it, compilers warn where a program leaves it out
-  std::optional<DType> activations = {};  // with an int8 weight, int8 has `linear` quantize a float x
+  std::optional<DType> activations = {};  // an 8-bit weight's own type has `linear` quantize a float x
   // Only for Pattern::unstructured, where unstructured_format finds both. They are the same in every layout.
   std::int64_t entries = 0;  // how many values are stored, padding included
   bool gapped = false;       // whether their columns are stored as differences
+  // Only for e4m3 in 2:4 or blocks: with an e4m3 x, tensor cores may keep their narrow sums for a whole row.
+  bool fast_accum = false;
 
   bool operator==(const Format&) const = default;
 };

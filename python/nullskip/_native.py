@@ -41,6 +41,7 @@ class Weight(ctypes.Structure):
         ("activations", c_int32),
         ("entries", c_int64),
         ("gapped", c_int32),
+        ("fast_accum", c_int64),
     )
 
 

@@ -53,6 +53,7 @@ class Arguments {
     if (w.activations != 0) format.activations = static_cast<DType>(w.activations);
     format.entries = w.entries;
     format.gapped = w.gapped != 0;
+    format.fast_accum = w.fast_accum != 0;
     return {format, w.data, w.bytes, device(w.device)};
   }
 

@@ -40,7 +40,7 @@ struct Surrounded {
       finish.output.x_scale = {};
     }
     if (wants_codes(checked)) {
-      codes = scratch.activations(DType::int8, checked.tokens(), checked.in());
+      codes = scratch.activations(checked.weight.format.dtype, checked.tokens(), checked.in());
       scales = scratch.scales(checked.tokens(), 1);
       problem.x = codes;
       problem.output.x_scale = scales;

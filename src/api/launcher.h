@@ -1,6 +1,6 @@
 // The way from a checked call to its kernel. Two passes may surround that, and their matrices lead the workspace:
 //
-// - A float x that the weight wants in int8 is quantized first, and the kernel sees its codes and scales.
+// - A float x that the weight wants in 8 bits is quantized first, and the kernel sees its codes and scales.
 // - If the pattern's kernels take no sum_factor, they write float32 sums, and a sweep applies the factor and the rest.
 #pragma once
 

@@ -34,7 +34,7 @@ struct Output {
   Activation activation;
   const float* row_scales = nullptr;  // an 8-bit weight's, one a feature
   MatrixView x_scale = {};            // [tokens, 1]
-  float y_factor = 1;                 // for an int8 y: one over its scale
+  float y_factor = 1;                 // for an 8-bit y: one over its scale
   float sum_factor = 1;               // a power of two; only for kernels that take it
 
   // The result, before it takes y's type.

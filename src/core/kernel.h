@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <vector>
 
 #include "core/epilogue.h"
 #include "core/quantize.h"
@@ -26,7 +27,16 @@ struct GroupScales {
 using DenseProduct = void (*)(const MatrixView& x, const MatrixView& weight, const MatrixView& bias, float factor,
                               const MutableMatrixView& y);
 
-// A call that has passed every check. An int8 x comes with an int8 weight, and an int32 y with both. Otherwise the
+// What the tuner may vary of a kernel. A zero leaves the choice to the kernel. Settings are saved for a range of token
+// counts, so a kernel takes any values, and uses the nearest that it can.
+struct Settings {
+  std::int32_t stages = 0;  // of its pipeline
+  std::int32_t splits = 0;  // of the inputs
+
+  bool operator==(const Settings&) const = default;
+};
+
+// A call that has passed every check. An 8-bit x has the weight's type, and an int32 y an int8 x. Otherwise the
 // types of x, the weight and y are independent. An x that the weight wants quantized has been.
 struct Problem {
   MatrixView x;
@@ -35,6 +45,7 @@ struct Problem {
   int threads;  // for CPU kernels; at least 1
   GroupScales group_scales = {};
   DenseProduct dense = nullptr;  // if the caller has one
+  Settings settings = {};
 
   [[nodiscard]] std::int64_t tokens() const { return x.rows; }
   [[nodiscard]] std::int64_t out() const { return weight.format.out; }
@@ -59,6 +70,9 @@ struct Kernel {
   // If not null, one launch for up to kMostTogether problems that it supports, none of which reads another's output.
   // They agree in their tokens and in the types of x and of the weight. It gets the largest of their workspaces.
   void (*launch_together)(std::span<const Problem>, const Context&) = nullptr;
+  // If not null, the settings that are worth timing beside the kernel's own choice. A shared launch follows its first
+  // problem's stages, and the fewest splits that any of them has.
+  std::vector<Settings> (*alternatives)(const Problem&) = nullptr;
 };
 
 inline const char* supports_all(const Problem& /*problem*/) { return nullptr; }
