@@ -77,6 +77,7 @@ add_library(nullskip_objects OBJECT
   src/api/mlp.cpp
   src/api/owning.cpp
   src/api/quantize.cpp
+  src/api/semi.cpp
   src/api/survey.cpp
   src/api/together.cpp
   src/api/unstructured.cpp

@@ -23,7 +23,7 @@ NULLSKIP_API std::size_t block_workspace_bytes(const MatrixView& dense, BlockSha
 NULLSKIP_API void prune_blocks(const MatrixView& dense, BlockShape block, double sparsity,
                                const MutableMatrixView& pruned, const Context& context = {});
 
-// How many blocks hold a non-zero. `dense` may be int8, here and below.
+// How many blocks hold a non-zero. `dense` may have an 8-bit type, here and below.
 NULLSKIP_API std::int64_t count_blocks(const MatrixView& dense, BlockShape block, const Context& context = {});
 
 // The largest block, with sides of 16, 32, 64 or 128, that skips every zero that the smallest does. There is none

@@ -1,7 +1,7 @@
 // y = activation(x_scale * (x @ Wᵀ) + bias) + residual, for x of [tokens, in] and y of [tokens, out].
 //
-// An int8 weight also takes an int8 x, and then sums in int32; an int32 y gets those sums raw, and allows no epilogue.
-// An int8 y, which so far needs a weight in blocks, is the result over `out_scale`, rounded and saturated.
+// A weight in 2:4 or blocks can write an int8 or e4m3 y: the result over `out_scale`, rounded and saturated. If it has
+// one of those types, it also takes an x of the same. int8 sums are exact; an int32 y gets them raw, with no epilogue.
 #pragma once
 
 #include <cstddef>
@@ -53,8 +53,9 @@ NULLSKIP_API std::vector<Candidate> explain(const Linear& call, const Context& c
 // Needs `plan(call, context).workspace_bytes` in the context. Never allocates or waits, so a CUDA graph can hold it.
 NULLSKIP_API void linear(const Linear& call, const Context& context = {});
 
-// Writes int8 `codes` of x's shape and float32 `scales` of [1, tokens], such that each token's largest magnitude gets
-// the code 127. A token with a NaN or an infinity gets a scale that is not finite. Never allocates or waits.
+// Writes int8 or e4m3 `codes` of x's shape and float32 `scales` of [1, tokens], such that each token's largest
+// magnitude gets the code 127 or 448. A token with a NaN or an infinity gets a scale that is not finite. Never
+// allocates or waits.
 NULLSKIP_API void quantize(const MatrixView& x, const MutableMatrixView& codes, const MutableMatrixView& scales,
                            const Context& context = {});
 

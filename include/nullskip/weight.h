@@ -41,7 +41,7 @@ struct Format {
   BlockShape block = {};    // only for Pattern::block, as is the next
   std::int64_t blocks = 0;  // how many are stored; count_blocks tells
   // NOLINTNEXTLINE(readability-redundant-member-init): without it, compilers warn where a program leaves it out
-  std::optional<DType> activations = {};  // an 8-bit weight's own type has `linear` quantize a float x
+  std::optional<DType> activations = {};  // in 2:4 or blocks, the 8-bit `dtype` has `linear` quantize a float x
   // Only for Pattern::unstructured, where unstructured_format finds both. They are the same in every layout.
   std::int64_t entries = 0;  // how many values are stored, padding included
   bool gapped = false;       // whether their columns are stored as differences
@@ -107,7 +107,7 @@ NULLSKIP_API void prune(const MatrixView& dense, Pattern pattern, const MutableM
 
 // Refuses a weight that does not fit the pattern, or that overflows the packed type. Waits for the stream.
 // Packing to 8 bits quantizes each row as `quantize` does a token, and refuses values that are not finite.
-// `dense` may have an 8-bit type that the pattern can store, which counts as codes with scales of 1.
+// `dense` may have an 8-bit type, which counts as codes with scales of 1.
 NULLSKIP_API void pack(const MatrixView& dense, const MutableWeightView& packed, const Context& context = {});
 
 // The same for a weight that is quantized already: `codes` of its type, times finite `scales` of [1, out].
@@ -148,6 +148,9 @@ class NULLSKIP_API Weight {
  public:
   // Packs `dense` on the device where it lies. Pattern::block takes the shape that find_block gives.
   Weight(const MatrixView& dense, Pattern pattern, const Context& context = {});
+
+  // The same with the pattern, dtype, block, activations and fast_accum of `format`. Its other fields are ignored.
+  Weight(const MatrixView& dense, const Format& format, const Context& context = {});
 
   // The same in blocks, with values stored as `dtype`.
   Weight(const MatrixView& dense, BlockShape block, DType dtype, std::optional<DType> activations = {},

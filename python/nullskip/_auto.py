@@ -1,6 +1,5 @@
 """What the patterns "auto" and "block" stand for."""
 
-import contextlib
 import math
 from collections.abc import Callable, Sequence
 
@@ -36,21 +35,30 @@ def may_be_structured(entries: Blocks, shape: Sequence[int]) -> bool:
 
 
 def pack_found(
-    dense: Tensor, pattern: str, int8: bool, needs_blocks: bool, pack_as: Callable[[str], SparseWeight]
+    dense: Tensor, pattern: str, structured_option: str | None, pack_as: Callable[[str], SparseWeight]
 ) -> SparseWeight:
-    """Under "auto", a weight that fits 2:4 is 2:4 whatever its mask. Then come blocks, and last unstructured."""
-    if pattern == "auto" and not int8:
-        with contextlib.suppress(ValueError):
+    """Under "auto", a weight that fits 2:4 is 2:4 whatever its mask. Then come blocks, and last unstructured.
+
+    `structured_option` names an option that was given, and that an unstructured weight cannot have.
+    """
+    if pattern == "auto":
+        try:
             return pack_as("2:4")
+        except ValueError as refusal:
+            misfit = str(refusal).removeprefix("pack: ")
     block = call(ops.find_block.default, dense)
     if all(block):
         return pack_as(block_pattern(*block))
-    if pattern == "auto" and not needs_blocks:
+    if pattern != "auto":
+        raise ValueError(
+            "pack: the weight's zeros do not form blocks of 16x16 or more; call prune() first, or name a block, such "
+            "as 'block:64'"
+        )
+    if structured_option is None:
         return pack_as("unstructured")
-    need = "activations= needs blocks, but " if pattern == "auto" else ""
     raise ValueError(
-        f"pack: {need}the weight's zeros do not form blocks of 16x16 or more; call prune() first, or name a block, "
-        "such as 'block:64'"
+        f"pack: {structured_option}= needs 2:4 or blocks, but the weight's zeros do not form blocks of 16x16 or more, "
+        f"and {misfit}"
     )
 
 

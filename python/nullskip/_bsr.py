@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nullskip import _storage
-from nullskip._format import PORTABLE, Format
+from nullskip._format import PORTABLE, SCALED_DTYPES, Format
 from nullskip._ops import call, ops, repack
 
 _ALIGNMENT = 16
@@ -38,6 +38,11 @@ def _indexable(values: Tensor) -> Tensor:
     return values.view(torch.int8) if values.itemsize == 1 else values
 
 
+def as_comparable(values: Tensor) -> Tensor:
+    """Zero where `values` is, in a type that torch can compare and count."""
+    return values.view(torch.int8) & 0x7F if values.dtype == torch.float8_e4m3fn else values
+
+
 def take(values: Tensor, index: Tensor) -> Tensor:
     return _indexable(values)[index].view(values.dtype)
 
@@ -52,7 +57,7 @@ def canonical(blocks: Blocks) -> Blocks:
         else:
             places, slots = places.unique(return_inverse=True)
             values = values.new_zeros((len(places), *values.shape[1:])).index_put_((slots,), values, accumulate=True)
-    stored = ((values.half() if values.dtype == torch.float8_e4m3fn else values) != 0).flatten(1).any(1)
+    stored = (as_comparable(values) != 0).flatten(1).any(1)
     if not stored.all():
         places, values = places[stored], take(values, stored)
     return Blocks(places >> 32, places & 0xFFFFFFFF, values)
@@ -65,13 +70,13 @@ def _sections(packed: Tensor, form: Format, count: int) -> tuple[Tensor, Tensor,
     rows = -(-form.out_features // height)
     indices = packed[: 4 * (rows + 1 + count)].view(torch.int32)
     scales_at = -(-indices.nbytes // _ALIGNMENT) * _ALIGNMENT
-    scales = packed[scales_at:][: 4 * form.out_features].view(torch.float32) if form.dtype == torch.int8 else None
+    scales = packed[scales_at:][: 4 * form.out_features].view(torch.float32) if form.dtype in SCALED_DTYPES else None
     values = packed[len(packed) - count * height * width * form.dtype.itemsize :].view(form.dtype)
     return indices[: rows + 1], indices[rows + 1 :], scales, values.view(count, height, width)
 
 
 def pack_blocks(blocks: Blocks, scales: Tensor | None, form: Format) -> Tensor:
-    """The bytes in `form`, whose block is that of `blocks`. Blocks of int8 come with a scale a row."""
+    """The bytes in `form`, whose block is that of `blocks`. Blocks of codes come with a scale a row."""
     blocks = canonical(blocks)
     portable, count = form.changed(PORTABLE, blocks.values.dtype), len(blocks.values)
     packed = blocks.values.new_zeros(portable.packed_bytes(count), dtype=torch.uint8)

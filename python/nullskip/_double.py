@@ -45,7 +45,8 @@ def join(
     forms = first[1], second[1]
     storage = max((form.dtype for form in forms), key=lambda dtype: dtype.itemsize)
     sizes = forms[1].out_features, forms[0].in_features
-    whole = Format.of("double", forms[0].layout, storage, *sizes, forms[0].activations or forms[1].activations)
+    options = forms[0].activations or forms[1].activations, forms[0].fast_accum or forms[1].fast_accum
+    whole = Format.of("double", forms[0].layout, storage, *sizes, *options)
     if shift is None:
         shift = call(ops.find_shift.default, first[0], *first[1])
     inner = {"_packed": first[0], "_second": second[0], "_shift": shift}

@@ -10,9 +10,9 @@ from nullskip import _native
 
 PATTERNS = ("2:4", "block", "unstructured")
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-STORAGE_DTYPES = (*DTYPES, torch.int8)  # of blocks
 SCALED_DTYPES = (torch.int8, torch.float8_e4m3fn)  # codes, which come with a scale a row
-CODED_DTYPES = (*DTYPES, *SCALED_DTYPES, torch.int32)
+STORAGE_DTYPES = (*DTYPES, *SCALED_DTYPES)
+CODED_DTYPES = (*STORAGE_DTYPES, torch.int32)
 DTYPE_CODES = {dtype: code for code, dtype in enumerate(CODED_DTYPES)}
 ACTIVATIONS = (None, "relu", "gelu", "gelu_tanh", "silu")
 DEVICES = ("cpu", "cuda")
@@ -20,6 +20,8 @@ PORTABLE, CPU_LAYOUT, CUDA_LAYOUT = range(3)
 MAX_FEATURES = 1 << 20
 MAX_BLOCK_SIDE = 1 << 16
 _STEP_ENTRIES = 8  # src/formats/unstructured_layout.h
+_FAST_ACCUM = 1 << 62
+_PRODUCT_OPTIONS = _FAST_ACCUM | 0xF << 24  # and the activations
 
 # A meta tensor holds no bytes, so any layout would do.
 _LAYOUTS = {"cpu": CPU_LAYOUT, "cuda": CUDA_LAYOUT, "meta": PORTABLE}
@@ -42,13 +44,6 @@ def parse_block(pattern: str) -> Block | None:
 
 def block_pattern(rows: int, columns: int) -> str:
     return f"block:{rows}" if rows == columns else f"block:{rows}x{columns}"
-
-
-def storage_dtypes(pattern: str) -> tuple[torch.dtype, ...]:
-    """The types that a pattern can store. One that is yet to be found may store any."""
-    if pattern == "2:4":
-        return DTYPES
-    return STORAGE_DTYPES if pattern.startswith("block") else (*DTYPES, *SCALED_DTYPES)
 
 
 class Stored(NamedTuple):
@@ -74,6 +69,7 @@ class Format(NamedTuple):
         out_features: int,
         in_features: int,
         activations: torch.dtype | None = None,
+        fast_accum: bool = False,
     ) -> "Format":
         """`pattern` is as `SparseWeight.pattern` gives it."""
         tag = layout << 8 | DTYPE_CODES[dtype]
@@ -83,11 +79,14 @@ class Format(NamedTuple):
             tag |= _PATTERN_NAMES.index(pattern) << 16
         if activations is not None:
             tag |= DTYPE_CODES[activations] << 24
+        if fast_accum:
+            tag |= _FAST_ACCUM
         return Format(tag, out_features, in_features)
 
     @property
     def block(self) -> Block | None:
-        return (self.tag >> 28 & 0x1FFFF, self.tag >> 45) if self.tag >> 28 else None
+        rows, columns = self.tag >> 28 & 0x1FFFF, self.tag >> 45 & 0x1FFFF
+        return (rows, columns) if rows else None
 
     @property
     def pattern(self) -> str:
@@ -111,11 +110,15 @@ class Format(NamedTuple):
         code = self.tag >> 24 & 0xF
         return CODED_DTYPES[code] if code else None
 
+    @property
+    def fast_accum(self) -> bool:
+        return self.tag & _FAST_ACCUM != 0
+
     def changed(self, layout: int, dtype: torch.dtype) -> "Format":
-        """Only int8 values keep their `activations`."""
+        """Another type has neither `activations` nor `fast_accum`."""
         kept = self.tag >> 16 << 16
-        if dtype != torch.int8:
-            kept -= (self.tag >> 24 & 0xF) << 24
+        if dtype != self.dtype:
+            kept -= self.tag & _PRODUCT_OPTIONS
         return Format(kept + (layout << 8) + DTYPE_CODES[dtype], self.out_features, self.in_features)
 
     def as_struct(self, blocks: int = 0, entries: int = 0, gapped: bool = False) -> _native.Weight:
@@ -123,7 +126,7 @@ class Format(NamedTuple):
         weight = _native.Weight(size, self.tag >> 16 & 0xFF, self.layout, self.tag & 0xFF, *self[1:])
         weight.block_rows, weight.block_cols = self.block or (0, 0)
         weight.blocks, weight.entries, weight.gapped = blocks, entries, gapped
-        weight.activations = self.tag >> 24 & 0xF
+        weight.activations, weight.fast_accum = self.tag >> 24 & 0xF, self.fast_accum
         return weight
 
     def packed_bytes(self, blocks: int = 0, entries: int = 0, gapped: bool = False) -> int:

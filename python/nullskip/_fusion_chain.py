@@ -117,8 +117,9 @@ def layer_at(chain: Sequence[Callee], start: int, trees: Trees) -> tuple[Layer |
 
 
 def are_one_op(first: Layer, second: Layer) -> bool:
-    weights = first.weight, second.weight
-    return all(w.activations is not None and w._factors is None for w in weights) and not second.activation
+    """Only int8 blocks can pass codes from one layer to the next."""
+    forms = first.weight._format, second.weight._format
+    return all(form.activations == torch.int8 and form.block is not None for form in forms) and not second.activation
 
 
 def fusion_at(chain: Sequence[Callee], start: int, trees: Trees) -> tuple[list[Layer], int]:

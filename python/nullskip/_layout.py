@@ -6,26 +6,38 @@ import torch
 from torch import Tensor
 
 from nullskip import _storage
-from nullskip._bsr import Blocks, pack_blocks, take, unpack_blocks
+from nullskip._bsr import Blocks, as_comparable, pack_blocks, take, unpack_blocks
 from nullskip._csr import pack_entries, unpack_entries
-from nullskip._format import CPU_LAYOUT, CUDA_LAYOUT, DTYPE_CODES, PORTABLE, Format
+from nullskip._format import CPU_LAYOUT, CUDA_LAYOUT, DTYPE_CODES, PORTABLE, SCALED_DTYPES, Format
 from nullskip._ops import call, implement, ops, pack_dense, repack
 from nullskip._untraced import untraced
 
+_STRIP_COLUMNS = 16
 _STRIP_SLOTS = 8
 _PLACES_BYTES = 2
+_SCALES_ALIGNMENT = 16
 
 # Each 2:4 layout keeps runs of this many rows together.
 _ROW_MULTIPLES = {PORTABLE: 1, CPU_LAYOUT: 8, CUDA_LAYOUT: 64}
 
 
 def _sections(packed: Tensor, form: Format) -> tuple[Tensor, ...]:
-    """The parts of 2:4 that each run through all rows: the values and then the places, or tiles that hold both."""
+    """The parts of 2:4 that each run through all rows: values and places, or tiles that hold both; then any scales."""
+    scales_at = len(packed) - (4 * form.out_features if form.dtype in SCALED_DTYPES else 0)
     if form.layout == CUDA_LAYOUT:
-        return (packed,)
-    value_bytes = _STRIP_SLOTS * form.dtype.itemsize
-    boundary = form.packed_bytes() // (value_bytes + _PLACES_BYTES) * value_bytes
-    return packed[:boundary], packed[boundary:]
+        return packed[:scales_at], packed[scales_at:]
+    multiple = _ROW_MULTIPLES[form.layout]
+    strips = -(-form.out_features // multiple) * multiple * -(-form.in_features // _STRIP_COLUMNS)
+    places_at = strips * _STRIP_SLOTS * form.dtype.itemsize
+    return packed[:places_at], packed[places_at : places_at + strips * _PLACES_BYTES], packed[scales_at:]
+
+
+def _joined(*sections: Tensor) -> Tensor:
+    """Undoes `_sections`."""
+    *parts, scales = sections
+    if len(scales) > 0:
+        parts += [scales.new_zeros(-sum(map(len, parts)) % _SCALES_ALIGNMENT), scales]
+    return torch.cat(parts) if len(parts) > 1 else parts[0]
 
 
 @untraced
@@ -36,10 +48,11 @@ def count_nonzero(packed: Tensor, form: Format) -> int:
     if form.block is not None:  # Every layout ends with the values.
         value_bytes = _storage.stored_blocks(packed, form) * math.prod(form.block) * form.dtype.itemsize
         packed = _storage.whole(packed, form)
-        return int(packed[len(packed) - value_bytes :].view(form.dtype).count_nonzero())
-    portable = form.changed(PORTABLE, form.dtype)
-    values, _places = _sections(repack(packed, form, portable), portable)
-    return int(values.view(form.dtype).count_nonzero())
+        values = packed[len(packed) - value_bytes :]
+    else:
+        portable = form.changed(PORTABLE, form.dtype)
+        values, _places, _scales = _sections(repack(packed, form, portable), portable)
+    return int(as_comparable(values.view(form.dtype)).count_nonzero())
 
 
 def pack_zeros(form: Format, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -62,7 +75,7 @@ def _finite_magnitudes(values: Tensor) -> Tensor:
 def absolute_row_sums(packed: Tensor, form: Format) -> Tensor:
     """Of the finite values as they are stored, in float64."""
     if form.has_fixed_size:
-        dense = call(ops.unpack.default, packed, *form, DTYPE_CODES[form.dtype])
+        dense = call(ops.unpack.default, packed, *form, DTYPE_CODES[torch.float32])
         return _finite_magnitudes(dense).sum(1, dtype=torch.float64)
     blocks, scales = _unpack_list(packed, form)
     height = blocks.values.shape[1]
@@ -105,4 +118,4 @@ def split_rows(packed: Tensor, form: Format, parts: int) -> tuple[list[Tensor], 
         pieces, piece = split_rows(repack(packed, form, portable), portable, parts)
         return [repack(rows, piece, part) for rows in pieces], part
     runs = zip(*(section.chunk(parts) for section in _sections(packed, form)), strict=True)
-    return [torch.cat(run) if len(run) > 1 else run[0] for run in runs], part
+    return [_joined(*run) for run in runs], part

@@ -68,7 +68,7 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
 
 
 def _token_scales(operation: str, x: Tensor, x_scale: Tensor | float) -> Tensor:
-    if x.dtype != torch.int8:
+    if x.dtype not in SCALED_DTYPES:
         raise ValueError(f"{operation}: x_scale goes with 8-bit codes, but x is {type_name(x.dtype)}; leave it out")
     leading, tokens = tuple(x.shape[:-1]), math.prod(x.shape[:-1])
     if isinstance(x_scale, int | float):  # Unlike a copy from the host, a fill can be part of a CUDA graph.
@@ -84,7 +84,7 @@ def _token_scales(operation: str, x: Tensor, x_scale: Tensor | float) -> Tensor:
 
 
 def _check_out_scale(operation: str, out_scale: object, out_dtype: torch.dtype) -> None:
-    if out_dtype != torch.int8:
+    if out_dtype not in SCALED_DTYPES:
         raise ValueError(
             f"{operation}: out_scale goes with 8-bit output, but the output is {type_name(out_dtype)}; leave it out"
         )
@@ -94,8 +94,9 @@ def _check_out_scale(operation: str, out_scale: object, out_dtype: torch.dtype) 
         raise ValueError(f"{operation}: out_scale is {out_scale}, but must be positive and finite")
 
 
-def _takes_codes(form: Format) -> bool:
-    return form.dtype == torch.int8 and form.block is not None
+def _has_8_bit_products(form: Format) -> bool:
+    """Whether the pattern's kernels read and write codes. Those of 2:4 and of blocks do."""
+    return form.has_fixed_size or form.block is not None
 
 
 def _float_types(w: SparseWeight) -> tuple[torch.dtype, ...]:
@@ -121,8 +122,8 @@ def _cast_part(packed: Tensor, form: Format, dtype: torch.dtype) -> Packed:
 def _output_type(operation: str, form: Format, usual: torch.dtype, asked: object, out: Tensor | None) -> torch.dtype:
     dtype: Any = asked if asked is not None else usual if out is None else out.dtype
     if dtype not in DTYPES:
-        allowed: tuple[torch.dtype, ...] = DTYPES if form.block is None else STORAGE_DTYPES
-        if _takes_codes(form):
+        allowed: tuple[torch.dtype, ...] = STORAGE_DTYPES if _has_8_bit_products(form) else DTYPES
+        if _has_8_bit_products(form) and form.dtype == torch.int8:
             allowed = (*allowed, torch.int32)
         check_dtype(operation, "the output's type", dtype, allowed)
     if out is not None:
@@ -135,7 +136,7 @@ def _output_type(operation: str, form: Format, usual: torch.dtype, asked: object
 
 def result_dtype(x: Tensor, w: SparseWeight) -> torch.dtype:
     """The type of a product that asks for none."""
-    return autocast_dtype(x) or (w._dtype if x.dtype == torch.int8 else x.dtype)
+    return autocast_dtype(x) or (w._dtype if x.dtype in SCALED_DTYPES else x.dtype)
 
 
 def settle(
@@ -162,12 +163,13 @@ def settle(
 
     parts, form, cast = w._parts(), w._format, autocast_dtype(x)
     related = _float_types(w) if cast is None else DTYPES
-    _check_type(operation, "x", x, STORAGE_DTYPES if _takes_codes(form) else related)
-    if cast is not None and x.dtype != torch.int8:
+    takes_codes = form.dtype in SCALED_DTYPES and _has_8_bit_products(form)
+    _check_type(operation, "x", x, (*DTYPES, form.dtype) if takes_codes else related)
+    if cast is not None and x.dtype not in SCALED_DTYPES:
         x, parts = x.to(cast), tuple(_cast_part(*part, cast) for part in parts)
 
     out_dtype = _output_type(operation, form, result_dtype(x, w), out_dtype, out)
-    if out_dtype.is_floating_point:
+    if out_dtype in DTYPES:
         related = (*related, out_dtype)
     if bias is not None:
         _check_type(operation, "the bias", bias, (*related, torch.float32))
@@ -238,8 +240,9 @@ def linear(
     `activation` is None, "relu", "gelu", "gelu_tanh" or "silu". The residual may broadcast, and may be `out` itself.
     The result is contiguous and has the type of `x`, unless `out_dtype` or `out` gives another.
 
-    A weight in blocks can give an int8 result, which is divided by `out_scale` and saturates. If it is int8, it also
-    takes int8 codes as `x`, with an `x_scale` of one number or one a token. They give `w.dtype`, or raw sums as int32.
+    A weight in 2:4 or blocks can give an int8 or e4m3 result, which is divided by `out_scale` and saturates. If it has
+    one of those types, it also takes codes of the same as `x`, with an `x_scale` of one number or one a token. They
+    give `w.dtype`, and int8 can give its raw sums as int32.
     """
     check_weight("linear", w)
     plain = residual is None and x_scale is None and out_dtype is None and out_scale is None and out is None

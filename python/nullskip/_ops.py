@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from nullskip import _native, _storage
-from nullskip._format import CODED_DTYPES, SCALED_DTYPES, Format
+from nullskip._format import CODED_DTYPES, DTYPE_CODES, SCALED_DTYPES, Format
 
 _Fake = TypeVar("_Fake", bound=Callable[..., Any])
 
@@ -125,9 +125,9 @@ def _linear_together(x: Tensor, in_features: int, count: int, *rest: Any) -> tup
     return tuple(map(result, range(_MEMBERS)))
 
 
-@_define("quantize(Tensor x) -> (Tensor, Tensor)")
-def _quantize(x: Tensor) -> tuple[Tensor, Tensor]:
-    return x.new_empty(x.shape, dtype=torch.int8), x.new_empty(x.shape[:-1], dtype=torch.float32)
+@_define(f"quantize(Tensor x, int dtype={DTYPE_CODES[torch.int8]}) -> (Tensor, Tensor)")
+def _quantize(x: Tensor, dtype: int = DTYPE_CODES[torch.int8]) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape, dtype=CODED_DTYPES[dtype]), x.new_empty(x.shape[:-1], dtype=torch.float32)
 
 
 @_define("prune(Tensor dense, int pattern) -> Tensor")

@@ -1,6 +1,6 @@
 """`pack`, which never drops a non-zero."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,13 +14,13 @@ from nullskip._format import (
     MAX_BLOCK_SIDE,
     PATTERNS,
     SCALED_DTYPES,
+    STORAGE_DTYPES,
     Format,
     block_pattern,
     check_dtype,
     check_size,
     layout_on,
     parse_block,
-    storage_dtypes,
     type_name,
 )
 from nullskip._linear import check_dense
@@ -38,24 +38,41 @@ def check_pattern(operation: str, pattern: object, names: tuple[str, ...]) -> No
         )
 
 
-def check_options(
-    operation: str, pattern: str, dtype: torch.dtype | None, activations: torch.dtype | None = None
-) -> None:
-    """Checks what `pack` and `sparsify` have in common."""
-    check_pattern(operation, pattern, ("auto", *PATTERNS))
-    if dtype in SCALED_DTYPES and dtype not in storage_dtypes(pattern):
-        name, need = type_name(dtype), "blocks or 'unstructured'" if dtype == torch.int8 else "'unstructured'"
-        raise TypeError(f"{operation}: dtype is {name}, but {pattern} cannot store that; {name} needs {need}")
-    if dtype is not None:
-        check_dtype(operation, "dtype", dtype, storage_dtypes(pattern))
-    if activations is not None:
-        check_dtype(operation, "activations", activations, (torch.int8,))
-        if pattern == "unstructured" or dtype == torch.float8_e4m3fn:
+class Options(NamedTuple):
+    """How to pack a weight, as `pack` and `sparsify` are told."""
+
+    pattern: str
+    dtype: torch.dtype | None = None
+    activations: torch.dtype | None = None
+    fast_accum: bool = False
+
+    @property
+    def structured_option(self) -> str | None:
+        """The name of one that only 2:4 and blocks can have, if any is given."""
+        return "activations" if self.activations is not None else "fast_accum" if self.fast_accum else None
+
+    def check(self, operation: str) -> None:
+        check_pattern(operation, self.pattern, ("auto", *PATTERNS))
+        if self.dtype is not None:
+            check_dtype(operation, "dtype", self.dtype, STORAGE_DTYPES)
+        if self.activations is not None:
+            check_dtype(operation, "activations", self.activations, SCALED_DTYPES)
+        if self.pattern == "unstructured" and self.structured_option:
             raise ValueError(
-                f"{operation}: activations= needs int8 in blocks, but the weight is unstructured; leave it out"
+                f"{operation}: {self.structured_option}= needs 2:4 or blocks, but the weight is unstructured; leave it "
+                "out"
             )
-        if dtype != torch.int8:
-            raise ValueError(f"{operation}: activations= goes with 8-bit weights; add dtype=torch.int8")
+        if self.activations is not None and self.dtype != self.activations:
+            if self.dtype in SCALED_DTYPES:
+                raise TypeError(
+                    f"{operation}: activations is {type_name(self.activations)}, but must be {self.dtype}, as the "
+                    "weight is"
+                )
+            raise ValueError(f"{operation}: activations= goes with 8-bit weights; add dtype={self.activations}")
+        if self.fast_accum and self.dtype != torch.float8_e4m3fn:
+            raise ValueError(
+                f"{operation}: fast_accum= goes with 8-bit floats; give dtype=torch.float8_e4m3fn, or leave it out"
+            )
 
 
 def as_matrix(operation: str, weight: object, dtypes: tuple[torch.dtype, ...]) -> Tensor:
@@ -87,19 +104,12 @@ def _row_scales(codes: Tensor, scale: Tensor | float | None) -> Tensor:
 
 
 @untraced  # torch.compile would break its graph inside a half-made weight, and then fail to read that
-def pack_checked(
-    weight: object,
-    pattern: str,
-    dtype: torch.dtype | None,
-    activations: torch.dtype | None = None,
-    scale: Tensor | float | None = None,
-) -> SparseWeight:
+def pack_checked(weight: object, options: Options, scale: Tensor | float | None = None) -> SparseWeight:
     """`pack` of one matrix, for options that are known to be good. A weight that does not fit raises ValueError."""
+    pattern, dtype, activations, fast_accum = options
     matrix = as_matrix("pack", weight, (*DTYPES, dtype) if dtype in SCALED_DTYPES else DTYPES)
     scales = _row_scales(matrix, scale) if matrix.dtype in SCALED_DTYPES else None
     storage, shape = dtype or matrix.dtype, matrix.shape
-    if storage == torch.float8_e4m3fn:
-        pattern = "unstructured"
 
     blocks = None if matrix.layout == torch.strided else read_blocks("pack", matrix)
     if blocks is not None:
@@ -107,14 +117,16 @@ def pack_checked(
         if matrix.layout == torch.sparse_bsr and pattern in ("auto", "block"):
             pattern = block_pattern(*block)
             check_pattern("pack", pattern, ("2:4",))
-        elif block == (1, 1) and pattern == "auto" and activations is None:
+        elif block == (1, 1) and pattern == "auto" and not options.structured_option:
             blocks = canonical(blocks)
             pattern = pattern if may_be_structured(blocks, shape) else "unstructured"
         if block != ((1, 1) if pattern == "unstructured" else parse_block(pattern)):
             matrix, blocks = blocks.to_dense(shape), None
 
     def pack_as(pattern: str) -> SparseWeight:
-        form = Format.of(pattern, layout_on("pack", matrix.device), storage, shape[0], shape[1], activations)
+        form = Format.of(
+            pattern, layout_on("pack", matrix.device), storage, shape[0], shape[1], activations, fast_accum
+        )
         if blocks is None:
             packed = pack_dense(matrix, scales, form)
         else:
@@ -122,21 +134,20 @@ def pack_checked(
         return SparseWeight._wrap(packed, form, (matrix if scales is None else scales).dtype, transposed=False)
 
     if pattern in ("auto", "block"):
-        return pack_found(matrix, pattern, storage == torch.int8, activations is not None, pack_as)
+        return pack_found(matrix, pattern, options.structured_option, pack_as)
     return pack_as(pattern)
 
 
-def _pack_factor(
-    name: str, factor: Tensor, pattern: str, dtype: torch.dtype | None, activations: torch.dtype | None
-) -> SparseWeight:
+def _pack_factor(name: str, factor: Tensor, options: Options) -> SparseWeight:
     """One that is packed already is copied, so that nothing can change it behind the double's back."""
     if isinstance(factor, SparseWeight):
         if factor.pattern == "double" or factor._transposed:
             kind = "transposed" if factor._transposed else "a double itself"
             raise ValueError(f"pack: the factor {name} is {kind}; call to_dense() on it first")
         for option, asked, own in (
-            ("dtype", dtype, factor.storage_dtype),
-            ("activations", activations, factor.activations),
+            ("dtype", options.dtype, factor.storage_dtype),
+            ("activations", options.activations, factor.activations),
+            ("fast_accum", options.fast_accum or None, factor.fast_accum),
         ):
             if asked not in (None, own):
                 raise ValueError(
@@ -144,23 +155,22 @@ def _pack_factor(
                     f"{type_name(own)}; leave it out, or give the factor dense"
                 )
         return factor._rewrap(factor._copies(), transposed=False)
-    if pattern == "auto" and activations is None:
+    pattern, dtype, activations, fast_accum = options
+    if pattern == "auto" and not options.structured_option:
         if factor.layout == torch.sparse_bsr:
             return pack(factor, dtype=dtype)
         if factor.layout == torch.strided and not factor.is_meta and not is_loose(found := pack(factor, dtype=dtype)):
             return found
         pattern = "unstructured"
-    return pack(factor, pattern, dtype=dtype, activations=activations)
+    return pack(factor, pattern, dtype=dtype, activations=activations, fast_accum=fast_accum)
 
 
 @untraced
-def _pack_pair(
-    pair: tuple[Any, ...], pattern: str, dtype: torch.dtype | None, activations: torch.dtype | None
-) -> SparseWeight:
+def _pack_pair(pair: tuple[Any, ...], options: Options) -> SparseWeight:
     if len(pair) != 2 or not all(isinstance(factor, Tensor) for factor in pair):
         kinds = ", ".join(type(item).__name__ for item in pair)
         raise TypeError(f"pack: the weight is a tuple of ({kinds}), but must be two tensors, (a, b) for a @ b")
-    a, b = (_pack_factor(name, factor, pattern, dtype, activations) for name, factor in zip("ab", pair, strict=True))
+    a, b = (_pack_factor(name, factor, options) for name, factor in zip("ab", pair, strict=True))
     if a.shape[1] != b.shape[0]:
         raise ValueError(
             f"pack: a is {list(a.shape)} and b is {list(b.shape)}, but must be [out, inner] and [inner, in]"
@@ -189,7 +199,8 @@ def pack(
     `pattern` is "2:4", a block such as "block:64" or "block:32x64", "block" to find the size, "unstructured", or
     "auto". A weight that does not fit is refused. `dtype` is the type to store the values in; torch.int8 and
     torch.float8_e4m3fn give each row a scale. A weight that is 8-bit already brings its `scale`: one number, or one a
-    row. `activations=torch.int8` has products quantize their tokens too.
+    row. In 2:4 or blocks, `activations` of the same 8-bit type has products quantize their tokens too, and with e4m3
+    tokens, `fast_accum` lets Hopper's tensor cores keep their narrow sums for a whole row.
 
     A pair `(a, b)` packs as the double weight `a @ b`. Each factor may be packed already; the options are for the rest.
     """
@@ -204,13 +215,9 @@ def pack(
         raise TypeError(
             f"pack: dtype is {type_name(dtype)}, but {type_name(codes)} codes are stored as they are; leave it out"
         )
-    dtype = codes or dtype
-    check_options("pack", pattern, dtype, activations)
+    options = Options(pattern, codes or dtype, activations, fast_accum)
+    options.check("pack")
     if scale is not None and codes is None:
         mend = "pack each factor with its own first" if isinstance(weight, tuple) else "leave it out"
         raise ValueError(f"pack: scale= goes with 8-bit codes, but the weight is no 8-bit tensor; {mend}")
-    if fast_accum:
-        raise ValueError("pack: fast_accum= goes with 8-bit floats as x, which are not supported; leave it out")
-    if isinstance(weight, tuple):
-        return _pack_pair(weight, pattern, dtype, activations)
-    return pack_checked(weight, pattern, dtype, activations, scale)
+    return _pack_pair(weight, options) if isinstance(weight, tuple) else pack_checked(weight, options, scale)

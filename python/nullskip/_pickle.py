@@ -3,7 +3,8 @@
 In version 1 the state is a dict of `_WEIGHT_FIELDS` and `_MATRIX_FIELDS`. Its bytes are in the portable layout, so any
 device can load them. Version 2 adds blocks, int8, and the field "activations". Version 3 adds unstructured weights, and
 doubles, whose `_MATRIX_FIELDS` are in two dicts under "first" and "second". Their shift is not stored but found again.
-A weight is written in the earliest version that has its pattern, so that the most releases can read it.
+Version 4 adds 2:4 in 8 bits, blocks in e4m3, and the field "fast_accum". A weight is written in the earliest version
+that can hold it, so that the most releases can read it.
 """
 
 import traceback
@@ -16,18 +17,19 @@ from nullskip import _storage
 from nullskip._double import join
 from nullskip._format import (
     PORTABLE,
+    SCALED_DTYPES,
+    STORAGE_DTYPES,
     Format,
     Packed,
     check_dtype,
     check_size,
     layout_on,
     parse_block,
-    storage_dtypes,
 )
 from nullskip._ops import call, ops, repack
 from nullskip._weight import SparseWeight, implements
 
-_LATEST = 3
+_LATEST = 4
 
 _WEIGHT_FIELDS: dict[str, type] = {
     "pattern": str,
@@ -48,8 +50,15 @@ _MATRIX_FIELDS: dict[str, type] = {
 }
 
 
-def _earliest_version(pattern: str) -> int | None:
+def _pattern_version(pattern: str) -> int | None:
     return 2 if parse_block(pattern) else {"2:4": 1, "unstructured": 3, "double": 3}.get(pattern)
+
+
+def _earliest_version(form: Format) -> int:
+    new_dtypes = SCALED_DTYPES if form.pattern == "2:4" else (torch.float8_e4m3fn,) if form.block else ()
+    version = 4 if form.dtype in new_dtypes else _pattern_version(form.pattern)
+    assert version is not None
+    return version
 
 
 def _matrix_state(packed: Tensor, form: Format) -> dict[str, Any]:
@@ -62,7 +71,11 @@ def _matrix_state(packed: Tensor, form: Format) -> dict[str, Any]:
         "storage_dtype": form.dtype,
         "bytes": packed if packed.is_meta else packed.cpu(),
     }
-    return state if form.pattern == "2:4" else {**state, "activations": form.activations}
+    if _earliest_version(form) >= 2:
+        state["activations"] = form.activations
+    if _earliest_version(form) >= 4:
+        state["fast_accum"] = form.fast_accum
+    return state
 
 
 @implements(Tensor.__reduce_ex__)
@@ -77,14 +90,14 @@ def _reduce(w: SparseWeight, _protocol: int) -> tuple[Any, ...]:
         "parameter": isinstance(w, torch.nn.Parameter),
         "place": w._packed.new_empty(0),
     }
-    return _restore_weight, (_earliest_version(w.pattern), state)
+    return _restore_weight, (max(_earliest_version(form) for _, form in w._inner().values()), state)
 
 
 def _check_fields(version: int, state: Any, fields: dict[str, type]) -> None:
     for name, kind in fields.items():
         if not isinstance(state, dict) or not isinstance(state.get(name), kind):
             raise ValueError(f"load: the SparseWeight is damaged: its {name!r} is missing or no {kind.__name__}")
-    earliest = _earliest_version(state["pattern"])
+    earliest = _pattern_version(state["pattern"])
     if earliest is None or earliest > version:
         raise ValueError(f"load: the SparseWeight has the unknown pattern {state['pattern']!r}; upgrade nullskip")
 
@@ -94,11 +107,13 @@ def _restore_matrix(version: int, state: Any, device: torch.device) -> Packed:
     pattern, shape = state["pattern"], (state["out_features"], state["in_features"])
     if pattern == "double":
         raise ValueError("load: the SparseWeight is damaged: one of its factors is a double itself")
-    check_dtype("load", "the SparseWeight's storage type", state["storage_dtype"], storage_dtypes(pattern))
+    check_dtype("load", "the SparseWeight's storage type", state["storage_dtype"], STORAGE_DTYPES)
     if state.get("activations") is not None:
-        check_dtype("load", "the SparseWeight's type of activations", state["activations"], (torch.int8,))
+        check_dtype("load", "the SparseWeight's type of activations", state["activations"], SCALED_DTYPES)
+    if not isinstance(fast_accum := state.get("fast_accum", False), bool):
+        raise ValueError("load: the SparseWeight is damaged: its 'fast_accum' is no bool")
     check_size("load", *shape)
-    portable = Format.of(pattern, PORTABLE, state["storage_dtype"], *shape, state.get("activations"))
+    portable = Format.of(pattern, PORTABLE, state["storage_dtype"], *shape, state.get("activations"), fast_accum)
     native = portable.changed(layout_on("load", device), portable.dtype)
     packed = state["bytes"].to(device)
     call(ops.validate.default, packed, *portable)

@@ -5,29 +5,22 @@ records how to undo itself, and a weight that is gone by then is unpacked.
 """
 
 import weakref
-from contextlib import ExitStack, suppress
-from typing import Any, NamedTuple
+from contextlib import ExitStack
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from nullskip._format import SCALED_DTYPES
 from nullskip._fusion import add_fused_methods, find_fusions
 from nullskip._layers import Filter, Layer, Slot, find_layers
 from nullskip._ops import copy_to
-from nullskip._pack import check_options, pack_checked
+from nullskip._pack import Options, pack_checked
 from nullskip._padding import add_padding_hooks
 from nullskip._report import Report, describe
 from nullskip._storage import block_sparsity
 from nullskip._weight import SparseWeight
 
 _LEAST_SPARSITY = 0.3
-
-
-class _Options(NamedTuple):
-    pattern: str
-    dtype: torch.dtype | None
-    activations: torch.dtype | None
 
 
 def _sparsity(matrix: Tensor) -> float:
@@ -84,7 +77,7 @@ def _spare(matrix: Tensor, pattern: str, dtype: torch.dtype | None) -> SparseWei
     """An exact packed copy to undo the swap with, if storing the values as `dtype` rounds them."""
     if dtype in (None, matrix.dtype, torch.float32):
         return None
-    exact = pack_checked(matrix, pattern, None)
+    exact = pack_checked(matrix, Options(pattern))
     if matrix.dtype == torch.float32:
         return exact
     # Two 16-bit packed copies take more than the dense weight did, so the bytes of this one wait on the host.
@@ -100,14 +93,10 @@ def _futility(packed: SparseWeight, matrix: Tensor, pattern: str) -> str | None:
         return None
     if packed.nbytes >= matrix.nbytes:
         return f"unstructured, it would take {packed.nbytes:,} bytes, which saves nothing; prune it further"
-    if packed.storage_dtype in SCALED_DTYPES:
-        with suppress(ValueError):
-            pack_checked(matrix, "2:4", None)
-            return "it fits 2:4, which has no 8-bit type; leave dtype= out for it, or name 'unstructured'"
     return None
 
 
-def _convert(layer: Layer, options: _Options, undo: ExitStack) -> str | None:
+def _convert(layer: Layer, options: Options, undo: ExitStack) -> str | None:
     """Packs a layer if it is pruned. Returns the note for its row."""
     first, matrix = layer.slots[0], layer.matrix()
     masked = first.mask is not None
@@ -115,7 +104,7 @@ def _convert(layer: Layer, options: _Options, undo: ExitStack) -> str | None:
         return f"it is only {sparsity:.0%} sparse; prune it first"
     try:
         spare = None if masked else _spare(matrix, options.pattern, options.dtype)
-        packed = pack_checked(matrix, *options)
+        packed = pack_checked(matrix, options)
     except ValueError as refusal:
         return str(refusal).removeprefix("pack: ")
     if futility := _futility(packed, matrix, options.pattern):
@@ -151,11 +140,12 @@ def sparsify(
         raise TypeError(f"sparsify: the model is a {type(model).__name__}, but must be an nn.Module; see pack()")
     if filter is not None and not callable(filter):
         raise TypeError(f"sparsify: the filter is {filter!r}, but must be a function of a name and a module")
-    check_options("sparsify", pattern, dtype, activations)
+    options = Options(pattern, dtype, activations)
+    options.check("sparsify")
     # Parameters that were made under inference_mode could be used nowhere else.
     with torch.inference_mode(False), torch.no_grad(), ExitStack() as undo:
         layers = find_layers(model, filter)
-        notes = [layer.obstacle or _convert(layer, _Options(pattern, dtype, activations), undo) for layer in layers]
+        notes = [layer.obstacle or _convert(layer, options, undo) for layer in layers]
         add_padding_hooks(model, undo)
         add_fused_methods(model, undo)
         fusions = find_fusions(model)

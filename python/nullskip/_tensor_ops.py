@@ -12,7 +12,7 @@ from nullskip._double import can_resize, factors, join, resized
 from nullskip._format import SCALED_DTYPES, Format, Packed, check_dtype, layout_on
 from nullskip._layout import pack_zeros
 from nullskip._ops import copy_to, repack
-from nullskip._pack import pack_checked
+from nullskip._pack import Options, pack_checked
 from nullskip._untraced import untraced
 from nullskip._weight import NO_DENSE_MEMORY, SparseWeight, aten, implements, register_op, unsupported
 
@@ -135,7 +135,9 @@ def _fitted(source: Tensor, target: SparseWeight) -> Tensor:
     if isinstance(source, SparseWeight) and source.pattern != target.pattern:
         source = source.detach().float().to_dense()
     if not isinstance(source, SparseWeight):
-        source = pack_checked(source.t() if target._transposed else source, target.pattern, target.storage_dtype)
+        source = pack_checked(
+            source.t() if target._transposed else source, Options(target.pattern, target.storage_dtype)
+        )
     return _moved(source._packed, source._format, target.device, target.storage_dtype, non_blocking=False)[0]
 
 

@@ -32,7 +32,7 @@ def linear_together(x: Tensor, layers: Sequence[Layer]) -> list[Tensor]:
 
 
 def gains_together(weight: object) -> bool:
-    """The kernels that take several weights at once are those for unstructured ones, and for 16-bit 2:4 on a GPU."""
+    """The kernels that take several weights at once are those for unstructured ones, and for 2:4 on tensor cores."""
     if not isinstance(weight, SparseWeight):
         return False
     if weight.pattern == "2:4":

@@ -156,6 +156,11 @@ class SparseWeight(Tensor):
         return self._format.activations
 
     @property
+    def fast_accum(self) -> bool:
+        """Whether products with an e4m3 `x` may keep the tensor cores' narrow sums for a whole row."""
+        return self._format.fast_accum
+
+    @property
     def nbytes(self) -> int:  # type: ignore[override]
         """The bytes that the packed weight takes, with its indices, scales and padding."""
         return sum(_storage.size(*part) for part in self._parts())
@@ -194,6 +199,8 @@ class SparseWeight(Tensor):
             fields.append(f"storage_dtype={type_name(self.storage_dtype)}")
         if self.activations is not None:
             fields.append(f"activations={type_name(self.activations)}")
+        if self.fast_accum:
+            fields.append("fast_accum=True")
         if self._transposed:
             fields.append("transposed=True")
         return f"SparseWeight({', '.join(fields)}, device='{self.device}')"

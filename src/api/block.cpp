@@ -23,13 +23,13 @@ void screen(const Runner& run, const char* operation, const Source& source, cons
   if (fault.found()) report(operation, fault, indexed.format, dtype);
 }
 
+// Writing the index has left the scales as zeros.
 template <class Source>
 void write_values(const Runner& run, const Source& source, const MutableWeightView& to) {
-  if (quantizes(source.dtype(), to.format.dtype)) {
-    run(Quantize(source, to));
-  } else {
-    run(Copy(source, to));
-  }
+  const RowScales scales(to, Geometry(to.format).scales_at(), source.dtype());
+  if (scales.quantizes()) run(Magnitudes(source, to, scales));
+  run(Write(source, to, scales));
+  if (scales.quantizes()) run(SettleScales{scales});
 }
 
 }  // namespace
@@ -60,7 +60,7 @@ void pack(const Runner& run, const DenseSource& source, const MutableWeightView&
          ", but the output stores ", format.blocks, "; take that number from count_blocks()");
   }
   run.write(to.data, Index(tally).words(format));
-  if (source.dtype() != format.dtype || source.scales.cols > 0) screen(run, "pack", source, to, format.dtype);
+  if (source.dtype() != format.dtype || !is_float(format.dtype)) screen(run, "pack", source, to, format.dtype);
   write_values(run, source, to);
   run.wait();
 }

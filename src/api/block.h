@@ -23,7 +23,7 @@ void unpack(const Runner& run, const WeightView& weight, const MutableMatrixView
 // Refuses a weight that is malformed, or whose values `dtype` cannot hold.
 void validate(const Runner& run, const char* operation, const WeightView& weight, DType dtype);
 
-// It checks no values, so floats must be validated before they are quantized.
+// It checks no values, so they must be validated before they are quantized.
 void repack(const Runner& run, const char* operation, const WeightView& from, const MutableWeightView& to);
 
 }  // namespace nullskip::block

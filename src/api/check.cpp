@@ -41,8 +41,8 @@ std::size_t span_bytes(const MatrixView& view) {
 
 void check_type(const char* operation, const char* name, DType dtype, Types types) {
   const auto allowed = [types](DType type) {
-    if (type == DType::float8_e4m3fn) return types.float8;
-    return is_float(type) ? types.floats : type == DType::int8 ? types.int8 : type == DType::int32 && types.int32;
+    if (is_code(type)) return types.codes;
+    return is_float(type) ? types.floats : type == DType::int32 && types.int32;
   };
   if (allowed(dtype)) return;
   std::vector<DType> choices{DType::float32, DType::float16,       DType::bfloat16,
@@ -61,18 +61,7 @@ void check_no_blocks(const char* operation, const char* kind, const Format& form
   }
 }
 
-void check_semi_fields(const char* operation, const Format& format) {
-  if (format.dtype == DType::int8) {
-    fail(Status::invalid_type, operation,
-         "the weight is int8, but must be float32, float16 or bfloat16; only blocks and unstructured weights can be "
-         "int8");
-  }
-  check_type(operation, "the weight", format.dtype, kFloats);
-  check_no_blocks(operation, "a 2:4", format);
-}
-
 void check_block_fields(const char* operation, const Format& format) {
-  check_type(operation, "the weight", format.dtype, kFloatsOrInt8);
   check_block(operation, format.block);
   const block::Geometry geometry(format);
   if (const std::int64_t grid = geometry.rows() * geometry.columns(); format.blocks < 0 || format.blocks > grid) {
@@ -86,11 +75,10 @@ void check_block_fields(const char* operation, const Format& format) {
 }
 
 void check_unstructured_fields(const char* operation, const Format& format) {
-  check_type(operation, "the weight", format.dtype, kFloatsOrCodes);
   check_no_blocks(operation, "an unstructured", format);
   if (format.activations) {
     fail(Status::invalid_value, operation,
-         "an unstructured weight cannot quantize activations; quantize only the weight, or use blocks");
+         "an unstructured weight cannot quantize activations; quantize only the weight, or use 2:4 or blocks");
   }
   // A gapped row has at least a step.
   const std::int64_t unit = format.gapped ? unstructured::kStepEntries : 1;
@@ -108,13 +96,26 @@ void check_unstructured_fields(const char* operation, const Format& format) {
 
 void check_activations(const char* operation, const Format& format) {
   if (!format.activations) return;
-  check_type(operation, "the type of the activations", *format.activations, kInt8);
-  if (format.dtype != DType::int8) {
-    fail(Status::invalid_value, operation, "int8 activations need an int8 weight, but the weight is ", format.dtype);
+  check_type(operation, "the type of the activations", *format.activations, kCodes);
+  if (format.dtype != *format.activations) {
+    fail(Status::invalid_value, operation, *format.activations,
+         " activations need a weight of that type, but the weight is ", format.dtype);
   }
-  if (format.in > kMaxInt8Inputs) {
+  if (format.dtype == DType::int8 && format.in > kMaxInt8Inputs) {
     fail(Status::invalid_value, operation, "the weight takes ", format.in, " features, but int8 activations allow ",
          kMaxInt8Inputs, ", lest their sums overflow; quantize only the weight");
+  }
+}
+
+void check_fast_accum(const char* operation, const Format& format) {
+  if (!format.fast_accum) return;
+  if (format.pattern == Pattern::unstructured) {
+    fail(Status::invalid_value, operation,
+         "fast_accum needs 2:4 or blocks, but the weight is unstructured; leave it out");
+  }
+  if (format.dtype != DType::float8_e4m3fn) {
+    fail(Status::invalid_value, operation, "fast_accum needs float8_e4m3fn, but the weight is ", format.dtype,
+         "; leave it out");
   }
 }
 
@@ -158,12 +159,14 @@ void check_format(const char* operation, const Format& format) {
     fail(Status::invalid_value, operation, format.layout);
   }
   check_shape(operation, format.out, format.in);
+  check_type(operation, "the weight", format.dtype, kFloatsOrCodes);
+  check_fast_accum(operation, format);
   if (format.pattern == Pattern::unstructured) return check_unstructured_fields(operation, format);
   if (format.entries != 0 || format.gapped) {
     fail(Status::invalid_value, operation, "only an unstructured weight has entries and gaps; set both to zero");
   }
   if (format.pattern == Pattern::semi) {
-    check_semi_fields(operation, format);
+    check_no_blocks(operation, "a 2:4", format);
   } else {
     check_block_fields(operation, format);
   }

@@ -19,19 +19,18 @@ struct Extent {
   Extent(const void* data, std::size_t bytes);
 };
 
+constexpr bool is_code(DType dtype) { return dtype == DType::int8 || dtype == DType::float8_e4m3fn; }
+
 // The element types that a view may have.
 struct Types {
   bool floats = false;
-  bool int8 = false;
+  bool codes = false;
   bool int32 = false;
-  bool float8 = false;
 };
 
 inline constexpr Types kFloats{.floats = true};
-inline constexpr Types kInt8{.int8 = true};
-inline constexpr Types kFloatsOrInt8{.floats = true, .int8 = true};
-inline constexpr Types kCodes{.int8 = true, .float8 = true};
-inline constexpr Types kFloatsOrCodes{.floats = true, .int8 = true, .float8 = true};
+inline constexpr Types kCodes{.codes = true};
+inline constexpr Types kFloatsOrCodes{.floats = true, .codes = true};
 
 bool same_view(const MatrixView& a, const MatrixView& b);
 

@@ -6,8 +6,8 @@
 #include "api/block.h"
 #include "api/check.h"
 #include "api/runner.h"
+#include "api/semi.h"
 #include "api/unstructured.h"
-#include "formats/semi.h"
 
 namespace nullskip {
 namespace {
@@ -54,16 +54,16 @@ Check checked_repack(const char* operation, const WeightView& from, const Weight
 void validate_and_repack(const char* operation, const WeightView& from, const MutableWeightView& to,
                          const Context& context) {
   checked_repack(operation, from, to).workspace(context, workspace_for(to), {from, WeightView(to)});
-  if (from.format.pattern == Pattern::semi) {
-    fail(Status::invalid_value, operation, "the weight is 2:4, but must be in blocks");
-  }
   const Runner run(from.device, context);
   if (in_blocks(from.format)) {
     block::validate(run, operation, from, to.format.dtype);
     block::repack(run, operation, from, to);
-  } else {
+  } else if (is_unstructured(from.format)) {
     unstructured::validate(run, operation, from, to.format.dtype);
     unstructured::repack(run, from, to);
+  } else {
+    semi::validate(run, operation, from, to.format.dtype);
+    semi::repack(run, from, to);
   }
   run.wait();
 }
@@ -101,20 +101,16 @@ void prune(const MatrixView& dense, Pattern pattern, const MutableMatrixView& pr
 }
 
 void pack(const MatrixView& dense, const MutableWeightView& packed, const Context& context) {
-  const Types types = is_unstructured(packed.format) ? kFloatsOrCodes
-                      : in_blocks(packed.format)     ? kFloatsOrInt8
-                                                     : kFloats;
-  checked_pack(dense, types, packed, context);
+  checked_pack(dense, kFloatsOrCodes, packed, context);
   const Runner run(dense.device, context);
   if (is_unstructured(packed.format)) return unstructured::pack(run, unstructured::DenseSource{dense}, packed);
   if (in_blocks(packed.format)) return block::pack(run, {dense}, packed);
-  const Fault fault = run(semi::Pack(dense, packed));
-  if (fault.found()) semi::report("pack", fault, packed.format);
+  semi::pack(run, {dense}, packed);
 }
 
 void pack_codes(const MatrixView& codes, const MatrixView& scales, const MutableWeightView& packed,
                 const Context& context) {
-  const Check check = checked_pack(codes, is_unstructured(packed.format) ? kCodes : kInt8, packed, context);
+  const Check check = checked_pack(codes, kCodes, packed, context);
   if (packed.format.dtype != codes.dtype) {
     fail(Status::invalid_type, "pack", "the output is ", packed.format.dtype, ", but codes are stored as ",
          codes.dtype);
@@ -123,11 +119,14 @@ void pack_codes(const MatrixView& codes, const MatrixView& scales, const Mutable
   check.apart("the output", WeightView(packed), "the scale", scales);
   check.workspace(context, workspace_for(packed), {scales});
   const Runner run(codes.device, context);
+  if (is_unstructured(packed.format)) return unstructured::pack(run, unstructured::DenseSource{codes, scales}, packed);
   if (in_blocks(packed.format)) return block::pack(run, {codes, scales}, packed);
-  unstructured::pack(run, unstructured::DenseSource{codes, scales}, packed);
+  semi::pack(run, {codes, scales}, packed);
 }
 
 void pack_blocks(const WeightView& from, const MutableWeightView& to, const Context& context) {
+  if (from.format.pattern == Pattern::semi)
+    fail(Status::invalid_value, "pack", "the weight is 2:4, but must be in blocks");
   validate_and_repack("pack", from, to, context);
 }
 
@@ -139,7 +138,7 @@ void unpack(const WeightView& packed, const MutableMatrixView& dense, const Cont
   const Runner run(packed.device, context);
   if (is_unstructured(packed.format)) return unstructured::unpack(run, packed, dense);
   if (in_blocks(packed.format)) return block::unpack(run, packed, dense);
-  run(semi::Unpack{semi::Strips(packed), dense});
+  run(semi::Unpack{semi::PackedSource(packed), dense});
 }
 
 void repack(const WeightView& from, const MutableWeightView& to, const Context& context) {
@@ -148,7 +147,7 @@ void repack(const WeightView& from, const MutableWeightView& to, const Context& 
   const Runner run(from.device, context);
   if (is_unstructured(from.format)) return unstructured::repack(run, from, to);
   if (in_blocks(from.format)) return block::repack(run, "repack", from, to);
-  run(semi::Repack{semi::Strips(from), semi::MutableStrips(to)});
+  semi::repack(run, from, to);
 }
 
 void validate(const WeightView& packed, const Context& context) {
@@ -158,8 +157,7 @@ void validate(const WeightView& packed, const Context& context) {
   const Runner run(packed.device, context);
   if (is_unstructured(packed.format)) return unstructured::validate(run, "validate", packed, packed.format.dtype);
   if (in_blocks(packed.format)) return block::validate(run, "validate", packed, packed.format.dtype);
-  const Fault fault = run(semi::Validate{semi::Strips(packed), packed.format});
-  if (fault.found()) semi::report("validate", fault, packed.format);
+  semi::validate(run, "validate", packed, packed.format.dtype);
 }
 
 }  // namespace nullskip

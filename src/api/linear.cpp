@@ -6,6 +6,7 @@
 #include "api/kernel_table.h"
 #include "core/threads.h"
 #include "formats/block_layout.h"
+#include "formats/semi_strip.h"
 #include "formats/unstructured_layout.h"
 
 namespace nullskip {
@@ -15,21 +16,22 @@ constexpr const char* kLinear = "linear";
 
 const float* row_scales(const WeightView& weight) {
   if (is_float(weight.format.dtype)) return nullptr;
+  if (weight.format.pattern == Pattern::semi) return semi::Strips(weight).scales();
   return weight.format.pattern == Pattern::block ? block::Blocks(weight).scales()
                                                  : unstructured::Entries(weight).scales();
 }
 
-void check_int8_x(const Format& format) {
+void check_coded_x(DType x, const Format& format) {
   if (format.pattern == Pattern::unstructured) {
-    fail(Status::invalid_type, kLinear,
-         "x is int8, but must be float32, float16 or bfloat16 for an unstructured weight; ",
-         "so far, only an int8 weight in blocks takes an int8 x");
+    fail(Status::invalid_type, kLinear, "x is ", x,
+         ", but must be float32, float16 or bfloat16 for an unstructured weight; ",
+         "only a weight in 2:4 or blocks takes an 8-bit x");
   }
-  if (format.dtype != DType::int8) {
-    fail(Status::invalid_type, kLinear, "x is int8, but must be float32, float16 or bfloat16 for a weight of ",
-         format.dtype, "; only an int8 weight takes an int8 x");
+  if (format.dtype != x) {
+    fail(Status::invalid_type, kLinear, "x is ", x, ", but must be float32, float16 or bfloat16 for a weight of ",
+         format.dtype, "; an 8-bit x needs a weight of its own type");
   }
-  if (format.in > kMaxInt8Inputs) {
+  if (x == DType::int8 && format.in > kMaxInt8Inputs) {
     fail(Status::invalid_value, kLinear, "x has ", format.in, " features, but an int8 x may have ", kMaxInt8Inputs,
          ", lest its sums overflow; pass a float x");
   }
@@ -54,16 +56,16 @@ void check_raw_sums(const Linear& call) {
 
 void check_output(const Check& check, const Linear& call) {
   check.output("the output", call.y, call.x.rows, call.weight.format.out,
-               {.floats = true, .int8 = true, .int32 = true});
+               {.floats = true, .codes = true, .int32 = true});
   if (call.y.dtype == DType::int32) check_raw_sums(call);
-  if (call.y.dtype == DType::int8 && call.weight.format.pattern != Pattern::block) {
-    fail(Status::invalid_type, kLinear,
-         "the output is int8, but must be float32, float16 or bfloat16; so far, only a weight in blocks writes int8");
+  if (is_code(call.y.dtype) && call.weight.format.pattern == Pattern::unstructured) {
+    fail(Status::invalid_type, kLinear, "the output is ", call.y.dtype,
+         ", but must be float32, float16 or bfloat16; only a weight in 2:4 or blocks writes 8 bits");
   }
 }
 
 void check_x_scale(const Check& check, const MatrixView& x, const MatrixView& x_scale) {
-  if (x.dtype != DType::int8) fail(Status::invalid_value, kLinear, "x_scale goes with an 8-bit x, but x is ", x.dtype);
+  if (!is_code(x.dtype)) fail(Status::invalid_value, kLinear, "x_scale goes with an 8-bit x, but x is ", x.dtype);
   if (x_scale.dtype != DType::float32) {
     fail(Status::invalid_type, kLinear, "x_scale is ", x_scale.dtype, ", but must be float32");
   }
@@ -71,7 +73,7 @@ void check_x_scale(const Check& check, const MatrixView& x, const MatrixView& x_
 }
 
 void check_out_scale(DType y_dtype, float out_scale) {
-  if (y_dtype != DType::int8) {
+  if (!is_code(y_dtype)) {
     fail(Status::invalid_value, kLinear, "out_scale goes with an 8-bit output, but the output is ", y_dtype);
   }
   if (out_scale <= 0 || !std::isfinite(out_scale) || !std::isfinite(1 / out_scale)) {
@@ -118,9 +120,8 @@ void check_factors(const MatrixView& x, const WeightView& weight) {
     fail(Status::invalid_value, kLinear, "x has ", x.cols, " features, but a weight of shape [", format.out, ", ",
          format.in, "] takes ", format.in);
   }
-  if (x.dtype == DType::int8) check_int8_x(format);
-  const bool takes_codes = format.dtype == DType::int8 && format.pattern == Pattern::block;
-  check.input("x", x, x.rows, format.in, takes_codes ? kFloatsOrInt8 : kFloats);
+  if (is_code(x.dtype)) check_coded_x(x.dtype, format);
+  check.input("x", x, x.rows, format.in, x.dtype == format.dtype ? kFloatsOrCodes : kFloats);
 }
 
 Problem checked_problem(const Linear& call, const Threads& threads, DenseProduct dense) {

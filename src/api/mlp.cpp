@@ -14,6 +14,11 @@ namespace {
 
 constexpr const char* kMlp = "mlp";
 
+bool takes_group_scales(const Problem& layer) {
+  const Format& format = layer.weight.format;
+  return format.pattern == Pattern::block && format.activations == DType::int8;
+}
+
 // Infinite unless a kernel that is meant for use can run the layer.
 double best_us(const Problem& checked) {
   const Problem problem = kernel_problem(checked);
@@ -60,7 +65,7 @@ PlannedMlp::Layers PlannedMlp::placed(bool group_scales, std::byte* workspace) c
 
 bool PlannedMlp::prefers_group_scales() const {
   const auto& [first, second, hidden] = plain_;
-  if (!first.weight.format.activations || !second.weight.format.activations || hidden.bytes() == 0) return false;
+  if (!takes_group_scales(first) || !takes_group_scales(second) || hidden.bytes() == 0) return false;
   if (const Kernel* forced = forced_kernel(kernel_table())) return forced->takes_group_scales;
   const Layers grouped = placed(true);
   return best_us(grouped.first) + best_us(grouped.second) <

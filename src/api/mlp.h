@@ -1,8 +1,8 @@
 // Two layers in a row, for the adapter: y = second(first(x)).
 //
-// If both want int8 activations, and there are kernels for it, the first writes codes with GroupScales, and no pass
-// over the hidden layer has to quantize it. Otherwise this is two calls of `linear`, with a hidden layer of
-// `hidden_dtype`.
+// If both are in blocks and want int8 activations, and there are kernels for it, the first writes codes with
+// GroupScales, and no pass over the hidden layer has to quantize it. Otherwise this is two calls of `linear`, with a
+// hidden layer of `hidden_dtype`.
 #pragma once
 
 #include <cstddef>

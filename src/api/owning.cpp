@@ -36,16 +36,15 @@ Context with_workspace(const Context& context, const Buffer& workspace) {
 // Ahead of the surveys, which would refuse it in their own names.
 void check_dense(const MatrixView& dense) {
   check_shape("pack", dense.rows, dense.cols);
-  Check("pack", "the weight", dense.device).input("the weight", dense, dense.rows, dense.cols, kFloatsOrInt8);
+  Check("pack", "the weight", dense.device).input("the weight", dense, dense.rows, dense.cols, kFloatsOrCodes);
 }
 
-Format block_format(const MatrixView& dense, BlockShape block, DType dtype, std::optional<DType> activations,
-                    const Context& context) {
+// `format` lacks only the number of blocks.
+Format block_format(const MatrixView& dense, Format format, const Context& context) {
   check_dense(dense);
-  Format format{Pattern::block, native_layout(dense.device.kind), dtype, dense.rows, dense.cols, block, 0, activations};
   check_format("pack", format);
-  const Buffer workspace(dense.device, block_workspace_bytes(dense, block));
-  format.blocks = count_blocks(dense, block, with_workspace(context, workspace));
+  const Buffer workspace(dense.device, block_workspace_bytes(dense, format.block));
+  format.blocks = count_blocks(dense, format.block, with_workspace(context, workspace));
   return format;
 }
 
@@ -57,10 +56,7 @@ Format native_unstructured_format(const View& source, DType dtype, const Context
   return unstructured_format(source, empty.layout, dtype, with_workspace(context, workspace));
 }
 
-Format found_format(const MatrixView& dense, Pattern pattern, const Context& context) {
-  if (pattern == Pattern::unstructured) return native_unstructured_format(dense, dense.dtype, context);
-  if (pattern != Pattern::block)
-    return {pattern, native_layout(dense.device.kind), dense.dtype, dense.rows, dense.cols};
+BlockShape found_block(const MatrixView& dense, const Context& context) {
   check_dense(dense);
   const Buffer workspace(dense.device, block_workspace_bytes(dense, kSmallestTunedBlock));
   const std::optional<BlockShape> block = find_block(dense, with_workspace(context, workspace));
@@ -68,7 +64,24 @@ Format found_format(const MatrixView& dense, Pattern pattern, const Context& con
     fail(Status::invalid_value, "pack", "the weight's zeros do not form blocks of ", kSmallestTunedBlock,
          " or more; call prune_blocks() first, or give the block's shape");
   }
-  return block_format(dense, *block, dense.dtype, {}, context);
+  return *block;
+}
+
+Format found_format(const MatrixView& dense, const Format& wanted, const Context& context) {
+  Format format{.pattern = wanted.pattern,
+                .layout = native_layout(dense.device.kind),
+                .dtype = wanted.dtype,
+                .out = dense.rows,
+                .in = dense.cols,
+                .block = wanted.block,
+                .activations = wanted.activations,
+                .fast_accum = wanted.fast_accum};
+  if (format.pattern == Pattern::block) {
+    if (format.block == BlockShape{}) format.block = found_block(dense, context);
+    return block_format(dense, format, context);
+  }
+  check_format("pack", format);
+  return format.pattern == Pattern::unstructured ? native_unstructured_format(dense, format.dtype, context) : format;
 }
 
 Buffer packed_copy(const MatrixView& dense, const Format& format, const Context& context) {
@@ -91,11 +104,18 @@ void Buffer::Free::operator()(std::byte* data) const noexcept {
 }
 
 Weight::Weight(const MatrixView& dense, Pattern pattern, const Context& context)
-    : format_(found_format(dense, pattern, context)), buffer_(packed_copy(dense, format_, context)) {}
+    : Weight(dense, Format{.pattern = pattern, .dtype = dense.dtype}, context) {}
+
+Weight::Weight(const MatrixView& dense, const Format& format, const Context& context)
+    : format_(found_format(dense, format, context)), buffer_(packed_copy(dense, format_, context)) {}
 
 Weight::Weight(const MatrixView& dense, BlockShape block, DType dtype, std::optional<DType> activations,
                const Context& context)
-    : format_(block_format(dense, block, dtype, activations, context)), buffer_(packed_copy(dense, format_, context)) {}
+    : format_(block_format(
+          dense,
+          {Pattern::block, native_layout(dense.device.kind), dtype, dense.rows, dense.cols, block, 0, activations},
+          context)),
+      buffer_(packed_copy(dense, format_, context)) {}
 
 Weight::Weight(const WeightView& packed, Device device, const Context& context)
     : format_(native_format(packed.format, device)), buffer_(device, packed_bytes(format_)) {
@@ -114,8 +134,7 @@ Weight::Weight(const WeightView& packed, Device device, const Context& context)
 Weight::Weight(Buffer buffer, const Format& format) : format_(format), buffer_(std::move(buffer)) {}
 
 Weight Weight::unstructured(const MatrixView& dense, DType dtype, const Context& context) {
-  const Format format = native_unstructured_format(dense, dtype, context);
-  return {packed_copy(dense, format, context), format};
+  return {dense, Format{.pattern = Pattern::unstructured, .dtype = dtype}, context};
 }
 
 Weight Weight::unstructured(const CsrView& csr, DType dtype, const Context& context) {

@@ -30,7 +30,7 @@ void quantize(const MatrixView& x, const MutableMatrixView& codes, const Mutable
   constexpr const char* kQuantize = "quantize";
   const Check check(kQuantize, "x", x.device);
   check.input("x", x, x.rows, x.cols);
-  check.output("the output", codes, x.rows, x.cols, kInt8);
+  check.output("the output", codes, x.rows, x.cols, kCodes);
   if (scales.dtype != DType::float32) {
     fail(Status::invalid_type, kQuantize, "the scale is ", scales.dtype, ", but must be float32");
   }

@@ -45,12 +45,12 @@ void prune_blocks(const MatrixView& dense, BlockShape block, double sparsity, co
 }
 
 std::int64_t count_blocks(const MatrixView& dense, BlockShape block, const Context& context) {
-  checked("count_blocks", dense, kFloatsOrInt8, block, context);
+  checked("count_blocks", dense, kFloatsOrCodes, block, context);
   return block::survey(Runner(dense.device, context), dense, block, block::Measure::non_zeros).occupied();
 }
 
 std::optional<BlockShape> find_block(const MatrixView& dense, const Context& context) {
-  checked("find_block", dense, kFloatsOrInt8, kSmallestTunedBlock, context);
+  checked("find_block", dense, kFloatsOrCodes, kSmallestTunedBlock, context);
   const Runner run(dense.device, context);
   return block::choose_block(block::survey(run, dense, kSmallestTunedBlock, block::Measure::non_zeros));
 }

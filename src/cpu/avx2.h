@@ -21,7 +21,7 @@ inline const char* supports(const Problem& /*problem*/) {
   return has_avx2() ? nullptr : "this CPU lacks AVX2, FMA or F16C";
 }
 
-// Applies the epilogue to the sums of one token, which are padded to whole vectors, and writes them to y.
+// Applies an epilogue without scales to one token's sums, which are padded to whole vectors, and writes a y of floats.
 NULLSKIP_AVX2 void finish(const Output& output, std::int64_t token, Range features, const float* sums);
 
 NULLSKIP_AVX2_INLINE __m128i load_halves(const void* from) {
@@ -37,6 +37,20 @@ NULLSKIP_AVX2_INLINE __m256 load_vector(const BFloat16* from) {
   const __m256i to_high_halves = _mm256_setr_epi16(-1, 0x100, -1, 0x302, -1, 0x504, -1, 0x706,  //
                                                    -1, 0x908, -1, 0xB0A, -1, 0xD0C, -1, 0xF0E);
   return _mm256_castsi256_ps(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_halves(from)), to_high_halves));
+}
+
+NULLSKIP_AVX2_INLINE __m128i load_bytes(const void* from) { return _mm_loadl_epi64(static_cast<const __m128i*>(from)); }
+
+NULLSKIP_AVX2_INLINE __m256 load_vector(const std::int8_t* from) {
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(load_bytes(from)));
+}
+
+// Shifted into a float16, a code is 2^-8 of its value. That leaves a copy of the sign in the exponent's top bit, which
+// must be set only for a NaN: the one magnitude that carries into it.
+NULLSKIP_AVX2_INLINE __m256 load_vector(const Float8* from) {
+  const __m128i shifted = _mm_slli_epi16(_mm_cvtepi8_epi16(load_bytes(from)), 7);
+  const __m128i flip = _mm_and_si128(_mm_add_epi16(shifted, _mm_set1_epi16(0x80)), _mm_set1_epi16(0x4000));
+  return _mm256_cvtph_ps(_mm_xor_si128(shifted, flip)) * _mm256_set1_ps(0x1p8F);
 }
 
 NULLSKIP_AVX2_INLINE void store_vector(float* to, __m256 v) { _mm256_storeu_ps(to, v); }
@@ -68,6 +82,8 @@ NULLSKIP_AVX2_INLINE __m256 load_vector(const MatrixView& view, std::int64_t row
   switch (view.dtype) {
     case DType::float16: return load_vector(static_cast<const Half*>(view.data) + at);
     case DType::bfloat16: return load_vector(static_cast<const BFloat16*>(view.data) + at);
+    case DType::int8: return load_vector(static_cast<const std::int8_t*>(view.data) + at);
+    case DType::float8_e4m3fn: return load_vector(static_cast<const Float8*>(view.data) + at);
     default: return load_vector(static_cast<const float*>(view.data) + at);
   }
 }
@@ -106,7 +122,7 @@ NULLSKIP_AVX2 void stage(const MatrixView& x, Range tokens, Range columns, float
 // The same into [column][token]. Here `tokens.count` is a multiple of 8 too.
 NULLSKIP_AVX2 void stage_transposed(const MatrixView& x, Range tokens, Range columns, float* staged);
 
-// `finish` for a whole tile whose sums are [feature][token], with the tokens padded to whole vectors.
-NULLSKIP_AVX2 void finish_transposed(const Output& output, const Tile& tile);
+// cpu::finish for a whole tile whose sums are [feature][token], with the tokens padded to whole vectors.
+NULLSKIP_AVX2 void finish_transposed(const Problem& problem, const Tile& tile);
 
 }  // namespace nullskip::cpu::avx2

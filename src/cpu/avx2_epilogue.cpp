@@ -4,6 +4,7 @@
 #include <numbers>
 
 #include "cpu/avx2.h"
+#include "cpu/epilogue.h"
 
 namespace nullskip::cpu::avx2 {
 namespace {
@@ -78,7 +79,7 @@ NULLSKIP_AVX2 void finish(const Output& output, std::int64_t token, Range featur
   }
 }
 
-NULLSKIP_AVX2 void finish_transposed(const Output& output, const Tile& tile) {
+NULLSKIP_AVX2 void finish_transposed(const Problem& problem, const Tile& tile) {
   constexpr std::int64_t kRun = 256;  // features that one token finishes at a time
   const std::int64_t pitch = round_up<std::int64_t>(tile.tokens.count, kLanes);
   alignas(__m256) float runs[kLanes][kRun];
@@ -91,7 +92,7 @@ NULLSKIP_AVX2 void finish_transposed(const Output& output, const Tile& tile) {
         store_transposed(block, &runs[0][feature], kRun);
       }
       for (int i = 0; i < kLanes && token + i < tile.tokens.count; ++i) {
-        finish(output, tile.tokens.first + token + i, features, runs[i]);
+        cpu::finish(problem, tile.tokens.first + token + i, features, runs[i]);
       }
     }
   }

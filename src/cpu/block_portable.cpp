@@ -1,7 +1,7 @@
 // Products of blocks in plain C++, over Layout::cpu and the schedule in tiling.h. A vector's lanes are outputs.
 //
-// x is staged as floats in [token][column], and the sums are [token][feature]. int8 is multiplied in floats too: over
-// one stage of columns that is exact, and the stages are added in int32. x's group scales are applied as it is staged.
+// x is staged as floats in [token][column], and the sums are [token][feature]. Codes are multiplied as floats too, and
+// the stages of int8 are added in int32. x's group scales are applied as it is staged.
 //
 // Decode streams the weight once for each token. Prefill widens 16 features of a stage's stored columns into a panel,
 // which then serves all of the tile's tokens, six at a time.
@@ -15,14 +15,6 @@
 
 namespace nullskip::cpu {
 namespace {
-
-// A float holds every integer up to 2^24, and a product of codes is at most 2^14.
-constexpr std::int64_t kExactColumns = 1 << 10;
-
-template <class Body>
-void with_stored_type(DType dtype, Body body) {
-  return dtype == DType::int8 ? body(std::int8_t{}) : with_float_type(dtype, body);
-}
 
 template <class T>
 void widen(const T* __restrict from, std::int64_t count, float* __restrict to) {
@@ -43,9 +35,7 @@ struct Stage {
   void add(std::int64_t token, Range features, const float* __restrict totals) const {
     float* __restrict to = sums(token) + (features.first - tile.features.first);
     if (integer_sums) {
-      for (std::int64_t i = 0; i < features.count; ++i) {
-        to[i] = std::bit_cast<float>(std::bit_cast<std::int32_t>(to[i]) + static_cast<std::int32_t>(totals[i]));
-      }
+      for (std::int64_t i = 0; i < features.count; ++i) to[i] = add_as_integers(to[i], totals[i]);
     } else {
       for (std::int64_t i = 0; i < features.count; ++i) to[i] += totals[i];
     }
@@ -81,7 +71,7 @@ struct Decode {
   static constexpr std::int64_t kTileTokens = 1;
   static constexpr std::int64_t kTileFeatures = 256;
   static constexpr std::int64_t kFeatures = 128;
-  static constexpr std::int64_t kColumns = kExactColumns;
+  static constexpr std::int64_t kColumns = kExactProducts;
   static constexpr double kWeightUs = 1e-4;
 
   // Several columns at once, since each pass takes the totals through memory.
@@ -171,7 +161,7 @@ struct Prefill {
 
 template <class Regime>
 void fill(const Problem& problem, const Stage& stage) {
-  with_stored_type(problem.x.dtype, [&]<class T>(T) { run_vectorized([&] { stage_x<T>(problem.x, stage); }); });
+  with_value_type(problem.x.dtype, [&]<class T>(T) { run_vectorized([&] { stage_x<T>(problem.x, stage); }); });
   if (problem.group_scales.x.data != nullptr) run_vectorized([&] { scale_groups(problem.group_scales.x, stage); });
   const std::int64_t tokens = stage.tile.tokens.count;
   std::fill(stage.x(tokens), stage.x(round_up(tokens, Regime::kTokens)), 0.0F);
@@ -180,7 +170,7 @@ void fill(const Problem& problem, const Stage& stage) {
 // A stage in which the tile stores nothing costs only the search for its blocks.
 template <class Regime>
 void compute(const Problem& problem, const Tile& tile) {
-  static_assert(Regime::kColumns <= kExactColumns && Regime::kColumns % kScaleGroup == 0);
+  static_assert(Regime::kColumns <= kExactProducts && Regime::kColumns % kScaleGroup == 0);
   const block::Blocks weight(problem.weight);
   Stage stage{tile, {}, has_integer_sums(problem)};
   for (std::int64_t column = 0; column < problem.in(); column += Regime::kColumns) {
@@ -191,8 +181,8 @@ void compute(const Problem& problem, const Tile& tile) {
       feature = patch.features().end();
       if (patch.empty()) continue;
       if (!std::exchange(filled, true)) fill<Regime>(problem, stage);
-      with_stored_type(problem.weight.format.dtype,
-                       [&]<class T>(T) { run_vectorized([&] { Regime::template multiply<T>(patch, stage); }); });
+      with_value_type(problem.weight.format.dtype,
+                      [&]<class T>(T) { run_vectorized([&] { Regime::template multiply<T>(patch, stage); }); });
     }
   }
   for (std::int64_t t = 0; t < tile.tokens.count; ++t)

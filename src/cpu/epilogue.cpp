@@ -39,7 +39,7 @@ void finish_floats(const Output& output, const float* sums) {
 void write_groups(const Problem& problem, std::int64_t token, Range features, const float* values) {
   for (std::int64_t first = features.first; first < features.end(); first += kScaleGroup, values += kScaleGroup) {
     const Range group = features.part(first, kScaleGroup);
-    const Quantizer quantizer = quantizer_for(values, kContiguous, group.count);
+    const Quantizer quantizer = quantizer_for(values, kContiguous, group.count, DType::int8);
     store(problem.group_scales.y, token, first / kScaleGroup, quantizer.scale());
     write_codes(values, kContiguous, quantizer.factor(), window(problem.output.y, token, group));
   }
@@ -64,7 +64,7 @@ void finish(const Problem& problem, std::int64_t token, Range features, float* s
                 sums);
   if (problem.group_scales.y.data != nullptr) {
     run_vectorized([&] { write_groups(problem, token, features, sums); });
-  } else if (y.dtype == DType::int8) {
+  } else if (!is_float(y.dtype)) {
     run_vectorized([&] { write_codes(sums, kContiguous, output.y_factor, y); });
   }
 }

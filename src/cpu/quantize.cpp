@@ -14,10 +14,10 @@ constexpr std::int64_t kTaskElements = 1 << 16;
 // Returns the scale.
 template <class T>
 float quantize_token(const MatrixView& x, const MutableMatrixView& codes, std::int64_t token) {
-  if (x.cols == 0) return Quantizer(0).scale();
+  if (x.cols == 0) return Quantizer(0, codes.dtype).scale();
   const T* values = static_cast<const T*>(x.data) + token * x.row_stride;
   return with_stride(x.col_stride, [&](auto stride) {
-    const Quantizer quantizer = quantizer_for(values, stride, x.cols);
+    const Quantizer quantizer = quantizer_for(values, stride, x.cols, codes.dtype);
     write_codes(values, stride, quantizer.factor(), window(codes, token, {0, x.cols}));
     return quantizer.scale();
   });

@@ -8,11 +8,13 @@
 // broadcast against up to 64 tokens. Rows pick different columns and so share no loads: every product reads x from L1.
 //
 // Both add a row's products in the order of its columns, so a token's result does not depend on the rest of its batch.
+// Codes are multiplied as floats too, and the blocks of int8 are added in int32.
 #ifdef __x86_64__
 
 #include <type_traits>
 
 #include "cpu/avx2.h"
+#include "cpu/epilogue.h"
 #include "cpu/semi.h"
 
 namespace nullskip::cpu::avx2 {
@@ -46,6 +48,18 @@ void with_count(std::int64_t count, Body body) {
   body(std::integral_constant<int, kMost>{});
 }
 
+// A block's totals go on from a tile's float sums. With integer sums they start from zero, and are added at the end.
+NULLSKIP_AVX2_INLINE __m256 begin_totals(const float* sums, bool integers) {
+  return integers ? _mm256_setzero_ps() : load_vector(sums);
+}
+
+NULLSKIP_AVX2_INLINE void end_totals(float* sums, __m256 totals, bool integers) {
+  if (integers) {
+    totals = _mm256_castsi256_ps(_mm256_add_epi32(_mm256_castps_si256(load_vector(sums)), _mm256_cvtps_epi32(totals)));
+  }
+  store_vector(sums, totals);
+}
+
 namespace decode {
 
 constexpr int kTileTokens = 8;
@@ -57,12 +71,12 @@ constexpr std::int64_t kPrefetchBytes = 2048;  // the hardware's prefetcher stop
 // additions and to keep more cache misses in flight.
 template <class T, int kTokens, int kPanels>
 NULLSKIP_AVX2 void accumulate(const Panels<T>& weight, std::int64_t row, Range columns, const float* x, float* sums,
-                              std::int64_t sums_pitch) {
+                              std::int64_t sums_pitch, bool integers) {
   Panel<T> panels[kPanels];
   __m256 totals[kPanels][kTokens];
   for (int p = 0; p < kPanels; ++p) {
     panels[p] = weight.at(row + p * kPanelRows, columns.first);
-    for (int t = 0; t < kTokens; ++t) totals[p][t] = load_vector(sums + t * sums_pitch + p * kPanelRows);
+    for (int t = 0; t < kTokens; ++t) totals[p][t] = begin_totals(sums + t * sums_pitch + p * kPanelRows, integers);
   }
   for (std::int64_t strip = 0; strip < columns.count / kStripColumns; ++strip) {
     __m256i places[kPanels];
@@ -90,7 +104,7 @@ NULLSKIP_AVX2 void accumulate(const Panels<T>& weight, std::int64_t row, Range c
     }
   }
   for (int p = 0; p < kPanels; ++p) {
-    for (int t = 0; t < kTokens; ++t) store_vector(sums + t * sums_pitch + p * kPanelRows, totals[p][t]);
+    for (int t = 0; t < kTokens; ++t) end_totals(sums + t * sums_pitch + p * kPanelRows, totals[p][t], integers);
   }
 }
 
@@ -100,18 +114,21 @@ void compute_as(const Problem& problem, const Tile& tile) {
   static_assert(kFeatureMultiple % (kPanels * kPanelRows) == 0);
   const Panels<T> weight(problem.weight);
   const std::int64_t pitch = round_up(tile.features.count, kFeatureMultiple);
-  for (std::int64_t column = 0; column < problem.in(); column += kBlockColumns) {
-    const Range columns = block_at(problem, column, kBlockColumns);
+  const bool integers = has_integer_sums(problem);
+  const std::int64_t block_columns = integers ? 2 * kExactProducts : kBlockColumns;
+  for (std::int64_t column = 0; column < problem.in(); column += block_columns) {
+    const Range columns = block_at(problem, column, block_columns);
     stage(problem.x, tile.tokens, columns, tile.x);
     for (std::int64_t row = 0; row < tile.features.count; row += kPanels * kPanelRows) {
-      accumulate<T, kTokens, kPanels>(weight, tile.features.first + row, columns, tile.x, tile.sums + row, pitch);
+      accumulate<T, kTokens, kPanels>(weight, tile.features.first + row, columns, tile.x, tile.sums + row, pitch,
+                                      integers);
     }
   }
-  for (int t = 0; t < kTokens; ++t) finish(problem.output, tile.tokens.first + t, tile.features, tile.sums + t * pitch);
+  for (int t = 0; t < kTokens; ++t) cpu::finish(problem, tile.tokens.first + t, tile.features, tile.sums + t * pitch);
 }
 
 void compute(const Problem& problem, const Tile& tile) {
-  with_float_type(problem.weight.format.dtype, [&]<class T>(T) {
+  with_value_type(problem.weight.format.dtype, [&]<class T>(T) {
     with_count<kTileTokens>(tile.tokens.count, [&](auto tokens) { compute_as<T, tokens()>(problem, tile); });
   });
 }
@@ -145,14 +162,15 @@ constexpr std::int64_t kBlockStrips = kBlockColumns / kStripColumns;
 // flight. The next panel lies a whole row of strips away, so its values are prefetched at the pace at which these are
 // used.
 template <int kVectors>
-NULLSKIP_AVX2 void accumulate(Panel<float> panel, std::int64_t strips, const float* x, float* sums, const void* next) {
+NULLSKIP_AVX2 void accumulate(Panel<float> panel, std::int64_t strips, const float* x, float* sums, const void* next,
+                              bool integers) {
   constexpr int kRows = kVectors == 1 ? 8 : kVectors <= 3 ? 4 : kVectors <= 6 ? 2 : 1;
   constexpr std::int64_t kPitch = kVectors * kLanes;
   constexpr std::int64_t kStepBytes = sizeof(float) * kRows * kStripSlots;
   for (int row = 0; row < kPanelRows; row += kRows, sums += kRows * kPitch) {
     __m256 totals[kRows][kVectors];
     for (int r = 0; r < kRows; ++r) {
-      for (int v = 0; v < kVectors; ++v) totals[r][v] = load_vector(sums + r * kPitch + v * kLanes);
+      for (int v = 0; v < kVectors; ++v) totals[r][v] = begin_totals(sums + r * kPitch + v * kLanes, integers);
     }
     for (std::int64_t strip = 0; strip < strips; ++strip) {
       const float* values = panel.values + strip * kPanelStripValues + row;
@@ -173,12 +191,12 @@ NULLSKIP_AVX2 void accumulate(Panel<float> panel, std::int64_t strips, const flo
       }
     }
     for (int r = 0; r < kRows; ++r) {
-      for (int v = 0; v < kVectors; ++v) store_vector(sums + r * kPitch + v * kLanes, totals[r][v]);
+      for (int v = 0; v < kVectors; ++v) end_totals(sums + r * kPitch + v * kLanes, totals[r][v], integers);
     }
   }
 }
 
-// A broadcast cannot convert, so 16-bit values pass through a buffer.
+// A broadcast cannot convert, so narrower values pass through a buffer.
 template <class T>
 NULLSKIP_AVX2 Panel<float> widen(Panel<T> panel, std::int64_t strips, float* buffer) {
   if constexpr (std::is_same_v<T, float>) {
@@ -204,14 +222,14 @@ void compute_as(const Problem& problem, const Tile& tile) {
       const Panel<T> next = weight.at(tile.features.first + row + kPanelRows, column);
       prefetch<kBlockStrips * kPanelRows * semi::kPlacesBytes + kCacheLine>(next.places, 0);
       accumulate<kVectors>(widen(weight.at(tile.features.first + row, column), strips, buffer), strips, tile.x,
-                           tile.sums + row * kPitch, next.values);
+                           tile.sums + row * kPitch, next.values, has_integer_sums(problem));
     }
   }
-  finish_transposed(problem.output, tile);
+  finish_transposed(problem, tile);
 }
 
 void compute(const Problem& problem, const Tile& tile) {
-  with_float_type(problem.weight.format.dtype, [&]<class T>(T) {
+  with_value_type(problem.weight.format.dtype, [&]<class T>(T) {
     with_count<kTileVectors>(ceil_div<std::int64_t>(tile.tokens.count, kLanes),
                              [&](auto vectors) { compute_as<T, vectors()>(problem, tile); });
   });

@@ -2,6 +2,7 @@
 //
 // x is staged as [column][token] and the sums are [feature][token], so that the compiler can vectorize over tokens.
 // Decode is the same code with tiles of one token.
+#include "cpu/epilogue.h"
 #include "cpu/semi.h"
 #include "cpu/tiling.h"
 
@@ -27,7 +28,7 @@ void stage(const MatrixView& x, Range tokens, Range columns, float* staged) {
   }
 }
 
-template <int kTokens, class T>
+template <int kTokens, bool kIntegerSums, class T>
 void accumulate(Panel<T> panel, std::int64_t strips, const float* __restrict x, float* __restrict sums) {
   for (std::int64_t strip = 0; strip < strips; ++strip, x += kStripColumns * kTokens) {
     float values[kPanelStripValues];
@@ -41,9 +42,20 @@ void accumulate(Panel<T> panel, std::int64_t strips, const float* __restrict x, 
           const std::int64_t column = slot / 2 * kGroupColumns + (places >> (2 * slot) & 3U);
           sum += values[slot * kPanelRows + row] * x[column * kTokens + token];
         }
-        sums[row * kTokens + token] += sum;
+        float& total = sums[row * kTokens + token];
+        total = kIntegerSums ? add_as_integers(total, sum) : total + sum;
       }
     }
+  }
+}
+
+template <int kTokens, bool kIntegerSums, class T>
+void add_block(const WeightView& weight, const Tile& tile, Range columns) {
+  const Panels<T> panels(weight);
+  for (std::int64_t row = 0; row < tile.features.count; row += kPanelRows) {
+    accumulate<kTokens, kIntegerSums>(panels.at(tile.features.first + row, columns.first),
+                                      ceil_div<std::int64_t>(columns.count, kStripColumns), tile.x,
+                                      tile.sums + row * kTokens);
   }
 }
 
@@ -52,18 +64,17 @@ void compute(const Problem& problem, const Tile& tile) {
   for (std::int64_t first = 0; first < problem.in(); first += kBlockFloats / kTokens) {
     const Range columns = Range{0, problem.in()}.part(first, kBlockFloats / kTokens);
     stage<kTokens>(problem.x, tile.tokens, columns, tile.x);
-    with_float_type(problem.weight.format.dtype, [&]<class T>(T) {
-      const Panels<T> panels(problem.weight);
-      for (std::int64_t row = 0; row < tile.features.count; row += kPanelRows) {
-        accumulate<kTokens>(panels.at(tile.features.first + row, first),
-                            ceil_div<std::int64_t>(columns.count, kStripColumns), tile.x, tile.sums + row * kTokens);
-      }
-    });
-  }
-  for (std::int64_t token = 0; token < tile.tokens.count; ++token) {
-    for (std::int64_t row = 0; row < tile.features.count; ++row) {
-      problem.output.finish(tile.tokens.first + token, tile.features.first + row, tile.sums[row * kTokens + token]);
+    if (has_integer_sums(problem)) {
+      add_block<kTokens, true, std::int8_t>(problem.weight, tile, columns);
+    } else {
+      with_value_type(problem.weight.format.dtype,
+                      [&]<class T>(T) { add_block<kTokens, false, T>(problem.weight, tile, columns); });
     }
+  }
+  float sums[kTileFeatures] = {};
+  for (std::int64_t token = 0; token < tile.tokens.count; ++token) {
+    for (std::int64_t row = 0; row < tile.features.count; ++row) sums[row] = tile.sums[row * kTokens + token];
+    finish(problem, tile.tokens.first + token, tile.features, sums);
   }
 }
 
@@ -71,9 +82,10 @@ void compute(const Problem& problem, const Tile& tile) {
 template <int kTokens, int kTileUs>
 double serial_us(const Problem& problem) {
   constexpr double kCallUs = 0.1;
-  constexpr double kWidenHalvesUs = 500;
+  constexpr double kWidenUs = 500;
   constexpr double kElementUs = 2e-3;  // to stage an input, or to finish an output
-  const double tile_us = kTileUs + (problem.weight.format.dtype == DType::float16 ? kWidenHalvesUs : 0);
+  const DType dtype = problem.weight.format.dtype;
+  const double tile_us = kTileUs + (dtype == DType::float16 || dtype == DType::float8_e4m3fn ? kWidenUs : 0);
   return kCallUs +
          tile_us * million_weights(problem) * static_cast<double>(ceil_div<std::int64_t>(problem.tokens(), kTokens)) +
          kElementUs * static_cast<double>(problem.tokens()) * static_cast<double>(problem.in() + problem.out());

@@ -5,18 +5,14 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "core/quantize.h"
 #include "formats/block_layout.h"
 #include "formats/block_runs.h"
 #include "formats/faults.h"
+#include "formats/row_scales.h"
 
 namespace nullskip::block {
 
-// Fault codes.
-inline constexpr int kBadScale = 1;
-inline constexpr int kDirtyPadding = 2;
-inline constexpr int kOverflow = 3;
-inline constexpr int kNotFinite = 4;
+inline constexpr int kDirtyPadding = 4;  // a fault code, beside those of faults.h
 
 // `dtype` is the type that the values were meant to take.
 [[noreturn]] void report(const char* operation, Fault fault, const Format& format, DType dtype);
@@ -35,10 +31,10 @@ struct Place {
 // that the grid needs no knowledge of the index, and an empty row costs little.
 class Walk {
  public:
-  explicit Walk(const WeightView& weight, int most_pieces = kMostPieces)
+  explicit Walk(const WeightView& weight)
       : blocks_(weight),
         runs_(blocks_.geometry().columns() * weight.format.block.cols, weight.format.block.cols),
-        pieces_(std::clamp(runs_.count(), 1, most_pieces)) {}
+        pieces_(std::clamp(runs_.count(), 1, int{kMostPieces})) {}
 
   [[nodiscard]] std::int64_t rows() const { return blocks_.geometry().rows() * blocks_.geometry().block().rows; }
   [[nodiscard]] std::int64_t pieces() const { return pieces_; }
@@ -84,7 +80,7 @@ struct DenseSource {
 class PackedSource {
  public:
   explicit PackedSource(const WeightView& weight)
-      : blocks_(weight), scales_(weight.format.dtype == DType::int8 ? weight.format.out : 0) {}
+      : blocks_(weight), scales_(is_float(weight.format.dtype) ? 0 : weight.format.out) {}
 
   [[nodiscard]] NULLSKIP_HOST_DEVICE float value(const Place& at) const {
     return blocks_.value(at.stored, at.index, at.block_row, at.block_column);
@@ -98,30 +94,6 @@ class PackedSource {
   std::int64_t scales_;  // how many
 };
 
-// The scales and values of a weight that is being written.
-class Target {
- public:
-  explicit Target(const MutableWeightView& weight)
-      : geometry_(weight.format),
-        scales_{static_cast<std::byte*>(weight.data) + geometry_.scales_at(), DType::float32, 1,
-                weight.format.dtype == DType::int8 ? weight.format.out : 0},
-        values_{static_cast<std::byte*>(weight.data) + geometry_.values_at(), weight.format.dtype} {}
-
-  [[nodiscard]] constexpr bool has_scales() const { return scales_.cols > 0; }
-
-  NULLSKIP_HOST_DEVICE void set_value(const Place& at, float value) const {
-    store(values_, 0, geometry_.locate(at.stored, at.index, at.block_row, at.block_column), value);
-  }
-  NULLSKIP_HOST_DEVICE void set_scale(std::int64_t row, float scale) const {
-    if (row < scales_.cols) store(scales_, 0, row, scale);
-  }
-
- private:
-  Geometry geometry_;
-  MutableMatrixView scales_;
-  MutableMatrixView values_;
-};
-
 // Finds what no weight may hold, and what one of type `dtype` cannot. `indexed` has the source's index.
 template <class Source>
 class Screen : public Walk {
@@ -129,75 +101,72 @@ class Screen : public Walk {
   Screen(const Source& source, const WeightView& indexed, DType dtype)
       : Walk(indexed),
         source_(source),
+        screen_(source.dtype(), dtype),
         out_(indexed.format.out),
-        in_(indexed.format.in),
-        overflow_bits_(overflow_bits(dtype)),
-        finite_only_(quantizes(source.dtype(), dtype)),
-        scaled_(dtype != DType::int8) {}
+        in_(indexed.format.in) {}
 
   NULLSKIP_HOST_DEVICE Fault operator()(std::int64_t row, std::int64_t piece) const {
     const float scale = source_.scale(row);
-    if (magnitude_bits(scale) >= kInfinityBits) return Fault::at(row, 0, kBadScale);
-    Fault fault;
+    Fault fault = ValueScreen::of_scale(row, scale);
     each(row, piece, [&](const Place& at) {
       const float value = source_.value(at);
-      const bool finite = magnitude_bits(value) < kInfinityBits;
-      int code = 0;
-      if (finite && scaled_ && magnitude_bits(value * scale) >= overflow_bits_) code = kOverflow;
-      if (!finite && finite_only_) code = kNotFinite;
-      if ((row >= out_ || at.column >= in_) && magnitude_bits(value) != 0) code = kDirtyPadding;
-      if (code != 0) fault = fault.or_earlier(Fault::at(row, at.column, code));
+      const bool dirty = (row >= out_ || at.column >= in_) && magnitude_bits(value) != 0;
+      fault = fault.or_earlier(dirty ? Fault::at(row, at.column, kDirtyPadding)
+                                     : screen_.of_value(row, at.column, value, scale));
     });
     return fault;
   }
 
  private:
   Source source_;
+  ValueScreen screen_;
   std::int64_t out_;
   std::int64_t in_;
-  std::uint32_t overflow_bits_;
-  bool finite_only_;
-  bool scaled_;
 };
 
-// Writes floats, or codes and scales that the source has already.
+// The first sweep of quantizing.
 template <class Source>
-class Copy : public Walk {
+class Magnitudes : public Walk {
  public:
-  Copy(const Source& source, const MutableWeightView& to) : Walk(to), source_(source), target_(to) {}
+  Magnitudes(const Source& source, const WeightView& indexed, const RowScales& scales)
+      : Walk(indexed), source_(source), scales_(scales) {}
 
   NULLSKIP_HOST_DEVICE void operator()(std::int64_t row, std::int64_t piece) const {
     const float scale = source_.scale(row);
-    if (piece == 0) target_.set_scale(row, scale);
-    const bool scaled = !target_.has_scales() && scale != 1;
+    std::uint32_t largest = 0;
+    each(row, piece, [&](const Place& at) { largest = std::max(largest, magnitude_bits(source_.value(at) * scale)); });
+    scales_.raise(row, largest);
+  }
+
+ private:
+  Source source_;
+  RowScales scales_;
+};
+
+// Codes of the target's type stay as they are, and other values are cast or quantized.
+template <class Source>
+class Write : public Walk {
+ public:
+  Write(const Source& source, const MutableWeightView& to, const RowScales& scales)
+      : Walk(to),
+        source_(source),
+        scales_(scales),
+        geometry_(to.format),
+        values_{static_cast<std::byte*>(to.data) + geometry_.values_at(), to.format.dtype} {}
+
+  NULLSKIP_HOST_DEVICE void operator()(std::int64_t row, std::int64_t piece) const {
+    const Rescale rescale = scales_.begin(row, piece, source_.scale(row));
     each(row, piece, [&](const Place& at) {
-      const float value = source_.value(at);
-      target_.set_value(at, scaled && value != 0 ? value * scale : value);  // a negative scale makes no -0
+      store(values_, 0, geometry_.locate(at.stored, at.index, at.block_row, at.block_column),
+            rescale(source_.value(at)));
     });
   }
 
  private:
   Source source_;
-  Target target_;
-};
-
-// Writes the codes and scales of floats. A row is one piece, since its codes depend on all of it.
-template <class Source>
-class Quantize : public Walk {
- public:
-  Quantize(const Source& source, const MutableWeightView& to) : Walk(to, 1), source_(source), target_(to) {}
-
-  NULLSKIP_HOST_DEVICE void operator()(std::int64_t row, std::int64_t piece) const {
-    std::uint32_t largest = 0;
-    each(row, piece, [&](const Place& at) { largest = std::max(largest, magnitude_bits(source_.value(at))); });
-    const Quantizer quantizer(largest);
-    target_.set_scale(row, quantizer.scale());
-    each(row, piece, [&](const Place& at) { target_.set_value(at, to_float(quantizer.code(source_.value(at)))); });
-  }
-
- private:
-  Source source_;
-  Target target_;
+  RowScales scales_;
+  Geometry geometry_;
+  MutableMatrixView values_;
 };
 
 // Copies the index between two weights of one layout, and zeroes whatever else precedes the values.
@@ -240,12 +209,12 @@ class Unpack {
     const RowBlocks stored = blocks.row(static_cast<int>(row) / height);
     const Run run = runs_[piece];
     const int index = find(blocks.columns() + stored.first, static_cast<int>(stored.count), run.block);
-    const float scale = source_.scale(row);
+    const Rescale rescale{source_.scale(row)};
     for (int column = run.begin; column < run.end; ++column) {
       const float value =
           index < 0 ? 0.0F
                     : blocks.value(stored, index, static_cast<int>(row) % height, run.offset + column - run.begin);
-      store(dense_, row, column, scale != 1 && value != 0 ? value * scale : value);
+      store(dense_, row, column, rescale(value));
     }
   }
 

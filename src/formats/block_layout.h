@@ -4,7 +4,7 @@
 //   columns  int32 [blocks]           each one's block column; they ascend within a row
 //   order    int32 [bands]            only with cells: the bands, such that kTileBands in a row share many inputs
 //   masks    uint32 [cell rows][words]  only with cells: bit s is set if the cell row stores strip s
-//   scales   float32 [out]            only for int8
+//   scales   float32 [out]            only for 8-bit values
 //   values   [blocks]                 whole blocks, with +0 beyond the weight's edges
 //
 // The scales and the values start on 16 bytes, or with cells on 128. Layouts differ in the order of a block row's
@@ -91,7 +91,7 @@ class Geometry {
     return round_up(masks_at() + 4 * cell_rows() * mask_words(), alignment());
   }
   [[nodiscard]] constexpr std::int64_t values_at() const {
-    return scales_at() + (dtype_ == DType::int8 ? round_up(4 * out_, alignment()) : 0);
+    return scales_at() + (is_float(dtype_) ? 0 : round_up(4 * out_, alignment()));
   }
   [[nodiscard]] constexpr std::int64_t bytes() const { return values_at() + blocks_ * block_bytes(); }
 
@@ -136,7 +136,7 @@ class Blocks {
         columns_(section<std::int32_t>(weight, geometry_.columns_at())),
         order_(section<std::int32_t>(weight, geometry_.order_at())),
         masks_(section<std::uint32_t>(weight, geometry_.masks_at())),
-        scales_(weight.format.dtype == DType::int8 ? section<float>(weight, geometry_.scales_at()) : nullptr),
+        scales_(is_float(weight.format.dtype) ? nullptr : section<float>(weight, geometry_.scales_at())),
         values_(section<std::byte>(weight, geometry_.values_at())) {}
 
   [[nodiscard]] constexpr const Geometry& geometry() const { return geometry_; }
@@ -144,14 +144,14 @@ class Blocks {
   [[nodiscard]] constexpr const std::int32_t* columns() const { return columns_; }
   [[nodiscard]] constexpr const std::int32_t* order() const { return order_; }
   [[nodiscard]] constexpr const std::uint32_t* masks() const { return masks_; }
-  [[nodiscard]] constexpr const float* scales() const { return scales_; }  // null unless the weight is int8
+  [[nodiscard]] constexpr const float* scales() const { return scales_; }  // null for floats
   [[nodiscard]] constexpr const std::byte* values() const { return values_; }
 
   [[nodiscard]] constexpr RowBlocks row(std::int64_t block_row) const {
     return {starts_[block_row], starts_[block_row + 1] - starts_[block_row]};
   }
 
-  // For an int8 weight, this is the code.
+  // For an 8-bit weight, this is the code.
   [[nodiscard]] NULLSKIP_HOST_DEVICE float value(RowBlocks stored, std::int64_t index, int row, int column) const {
     return load({.data = values_, .dtype = geometry_.dtype()}, 0, geometry_.locate(stored, index, row, column));
   }

@@ -1,20 +1,24 @@
 // The 2:4 format's conversions, as sweeps over strips, and its scalar reference product.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "core/kernel.h"
 #include "formats/faults.h"
+#include "formats/row_scales.h"
 #include "formats/semi_strip.h"
 
 namespace nullskip::semi {
 
-// Fault codes. 3 and 4 count the non-zeros of a crowded group.
-inline constexpr int kOverflow = 5;
+// Fault codes, beside those of faults.h.
+inline constexpr int kThreeNonZeros = 4;
+inline constexpr int kFourNonZeros = 5;
 inline constexpr int kBadPlaces = 6;
 inline constexpr int kDirtyPadding = 7;
 
-[[noreturn]] void report(const char* operation, Fault fault, const Format& format);
+// `dtype` is the type that the values were meant to take.
+[[noreturn]] void report(const char* operation, Fault fault, const Format& format, DType dtype);
 
 // Sums in double precision. It defines what every other 2:4 kernel computes, and is never the fastest.
 extern const Kernel kReference;
@@ -50,31 +54,24 @@ struct Prune {
   }
 };
 
-class Pack {
- public:
-  Pack(const MatrixView& dense, const MutableWeightView& packed)
-      : dense_(dense), packed_(packed), overflow_bits_(overflow_bits(packed.format.dtype)) {}
+// A source gives any strip, with zeros beyond its edges, and a row's scale. The weight is their product.
+struct DenseSource {
+  MatrixView dense;
+  MatrixView scales = {};  // all 1 if absent
 
-  [[nodiscard]] std::int64_t rows() const { return packed_.geometry().rows(); }
-  [[nodiscard]] std::int64_t pieces() const { return packed_.geometry().strips(); }
-
-  NULLSKIP_HOST_DEVICE Fault operator()(std::int64_t row, std::int64_t strip) const {
-    Fault fault;
+  // Lowers `fault` to a group with too many non-zeros.
+  NULLSKIP_HOST_DEVICE Strip read(std::int64_t row, std::int64_t strip, Fault& fault) const {
     Strip content{.places = 0};
     for (int slot = 0; slot < kStripSlots; slot += 2) {
       const std::int64_t column = strip * kStripColumns + slot / 2 * kGroupColumns;
-      const Group group(dense_, row, column);
+      const Group group(dense, row, column);
       bool kept[kGroupColumns];
       int count = 0;
       for (int i = 0; i < kGroupColumns; ++i) {
-        const std::uint32_t magnitude = magnitude_bits(group.values[i]);
-        kept[i] = magnitude != 0;
+        kept[i] = magnitude_bits(group.values[i]) != 0;
         count += kept[i] ? 1 : 0;
-        if (magnitude >= overflow_bits_ && magnitude < kInfinityBits) {
-          fault = fault.or_earlier(Fault::at(row, column + i, kOverflow));
-        }
       }
-      if (count > 2) fault = fault.or_earlier(Fault::at(row, column, count));
+      if (count > 2) fault = fault.or_earlier(Fault::at(row, column, count == 3 ? kThreeNonZeros : kFourNonZeros));
 
       // The second slot takes the last non-zero after column 0, and the first slot whichever comes before it.
       const int second = kept[3] ? 3 : kept[2] ? 2 : 1;
@@ -85,66 +82,174 @@ class Pack {
       }
       content.places |= static_cast<std::uint32_t>(first | second << 2) << (2 * slot);
     }
-    packed_.write(row, strip, content);
-    return fault;
+    return content;
+  }
+
+  [[nodiscard]] NULLSKIP_HOST_DEVICE Strip read(std::int64_t row, std::int64_t strip) const {
+    Fault ignored;
+    return read(row, strip, ignored);
+  }
+  [[nodiscard]] NULLSKIP_HOST_DEVICE float scale(std::int64_t row) const {
+    return row < scales.cols ? load(scales, 0, row) : 1.0F;
+  }
+  [[nodiscard]] DType dtype() const { return dense.dtype; }
+};
+
+class PackedSource {
+ public:
+  explicit PackedSource(const WeightView& weight) : strips_(weight) {}
+
+  [[nodiscard]] NULLSKIP_HOST_DEVICE Strip read(std::int64_t row, std::int64_t strip) const {
+    return row < geometry().rows() && strip < geometry().strips() ? strips_.read(row, strip) : Strip{};
+  }
+  [[nodiscard]] NULLSKIP_HOST_DEVICE float scale(std::int64_t row) const {
+    return row < geometry().scales() ? strips_.scales()[row] : 1.0F;
+  }
+  [[nodiscard]] constexpr const Geometry& geometry() const { return strips_.geometry(); }
+  [[nodiscard]] DType dtype() const { return strips_.dtype(); }
+
+ private:
+  Strips strips_;
+};
+
+// A sweep's pieces are strips, but a row without any may still have a scale.
+inline std::int64_t pieces_of(const Geometry& geometry) { return std::max<std::int64_t>(geometry.strips(), 1); }
+
+// A weight that is being written. Codes of its type stay as they are, and other values are cast or quantized.
+class Target {
+ public:
+  Target(const MutableWeightView& weight, DType from)
+      : strips_(weight), scales_(weight, geometry().scales_at(), from) {}
+
+  [[nodiscard]] constexpr const Geometry& geometry() const { return strips_.geometry(); }
+  [[nodiscard]] constexpr const RowScales& scales() const { return scales_; }
+  [[nodiscard]] DType dtype() const { return strips_.dtype(); }
+
+  NULLSKIP_HOST_DEVICE void write(std::int64_t row, std::int64_t strip, Strip content, float scale) const {
+    if (const Rescale rescale = scales_.begin(row, strip, scale); rescale.changes()) {
+      for (float& value : content.values) value = rescale(value);
+    }
+    if (strip < geometry().strips()) strips_.write(row, strip, content);
   }
 
  private:
-  MatrixView dense_;
-  MutableStrips packed_;
-  std::uint32_t overflow_bits_;
+  MutableStrips strips_;
+  RowScales scales_;
+};
+
+// The first sweep of quantizing.
+template <class Source>
+struct Magnitudes {
+  Source source;
+  Target target;
+
+  [[nodiscard]] std::int64_t rows() const { return target.scales().count(); }
+  [[nodiscard]] std::int64_t pieces() const { return target.geometry().strips(); }
+
+  NULLSKIP_HOST_DEVICE void operator()(std::int64_t row, std::int64_t strip) const {
+    const Strip content = source.read(row, strip);
+    const float scale = source.scale(row);
+    std::uint32_t largest = 0;
+    for (const float value : content.values) largest = std::max(largest, magnitude_bits(value * scale));
+    target.scales().raise(row, largest);
+  }
+};
+
+// The first fault among a strip's values and its row's scale.
+NULLSKIP_HOST_DEVICE Fault screen_strip(const ValueScreen& screen, std::int64_t row, std::int64_t strip,
+                                        const Strip& content, float scale) {
+  Fault fault = ValueScreen::of_scale(row, scale);
+  for (int slot = 0; slot < kStripSlots; ++slot) {
+    const std::int64_t column = strip * kStripColumns + content.column(slot);
+    fault = fault.or_earlier(screen.of_value(row, column, content.values[slot], scale));
+  }
+  return fault;
+}
+
+class Pack {
+ public:
+  Pack(const DenseSource& source, const Target& target)
+      : source_(source), target_(target), screen_(source.dtype(), target.dtype()) {}
+
+  [[nodiscard]] std::int64_t rows() const { return target_.geometry().rows(); }
+  [[nodiscard]] std::int64_t pieces() const { return pieces_of(target_.geometry()); }
+
+  NULLSKIP_HOST_DEVICE Fault operator()(std::int64_t row, std::int64_t strip) const {
+    Fault crowded;
+    const Strip content = source_.read(row, strip, crowded);
+    const float scale = source_.scale(row);
+    target_.write(row, strip, content, scale);
+    return crowded.or_earlier(screen_strip(screen_, row, strip, content, scale));
+  }
+
+ private:
+  DenseSource source_;
+  Target target_;
+  ValueScreen screen_;
 };
 
 struct Unpack {
-  Strips packed;
+  PackedSource source;
   MutableMatrixView dense;
 
   [[nodiscard]] std::int64_t rows() const { return dense.rows; }
   [[nodiscard]] std::int64_t pieces() const { return ceil_div<std::int64_t>(dense.cols, kStripColumns); }
 
   NULLSKIP_HOST_DEVICE void operator()(std::int64_t row, std::int64_t strip) const {
-    const Strip content = packed.read(row, strip);
+    const Strip content = source.read(row, strip);
+    const Rescale rescale{source.scale(row)};
     for (int i = 0; i < kStripColumns; ++i) {
-      if (strip * kStripColumns + i < dense.cols) store(dense, row, strip * kStripColumns + i, content.dense(i));
+      const std::int64_t column = strip * kStripColumns + i;
+      if (column < dense.cols) store(dense, row, column, rescale(content.dense(i)));
     }
   }
 };
 
-struct Repack {
-  Strips from;
-  MutableStrips to;
+class Repack {
+ public:
+  Repack(const PackedSource& source, const Target& target) : source_(source), target_(target) {}
 
-  [[nodiscard]] std::int64_t rows() const { return to.geometry().rows(); }
-  [[nodiscard]] std::int64_t pieces() const { return to.geometry().strips(); }
+  [[nodiscard]] std::int64_t rows() const { return target_.geometry().rows(); }
+  [[nodiscard]] std::int64_t pieces() const { return pieces_of(target_.geometry()); }
 
   NULLSKIP_HOST_DEVICE void operator()(std::int64_t row, std::int64_t strip) const {
-    const bool stored = row < from.geometry().rows() && strip < from.geometry().strips();
-    to.write(row, strip, stored ? from.read(row, strip) : Strip{});
+    target_.write(row, strip, source_.read(row, strip), source_.scale(row));
   }
+
+ private:
+  PackedSource source_;
+  Target target_;
 };
 
-struct Validate {
-  Strips packed;
-  Format format;
+// Finds what no weight may hold, and what one of type `dtype` cannot.
+class Validate {
+ public:
+  Validate(const WeightView& weight, DType dtype)
+      : source_(weight), screen_(weight.format.dtype, dtype), out_(weight.format.out), in_(weight.format.in) {}
 
-  [[nodiscard]] std::int64_t rows() const { return packed.geometry().rows(); }
-  [[nodiscard]] std::int64_t pieces() const { return packed.geometry().strips(); }
+  [[nodiscard]] std::int64_t rows() const { return source_.geometry().rows(); }
+  [[nodiscard]] std::int64_t pieces() const { return pieces_of(source_.geometry()); }
 
   NULLSKIP_HOST_DEVICE Fault operator()(std::int64_t row, std::int64_t strip) const {
-    const Strip content = packed.read(row, strip);
-    const std::int64_t first = strip * kStripColumns;
-    Fault fault;
+    const Strip content = source_.read(row, strip);
+    Fault fault = screen_strip(screen_, row, strip, content, source_.scale(row));
     for (int slot = 0; slot < kStripSlots; ++slot) {
-      const std::int64_t column = first + content.column(slot);
+      const std::int64_t column = strip * kStripColumns + content.column(slot);
       if (slot % 2 == 1 && content.place(slot - 1) >= content.place(slot)) {
         fault = fault.or_earlier(Fault::at(row, column - content.place(slot), kBadPlaces));
       }
-      if ((row >= format.out || column >= format.in) && magnitude_bits(content.values[slot]) != 0) {
+      if ((row >= out_ || column >= in_) && magnitude_bits(content.values[slot]) != 0) {
         fault = fault.or_earlier(Fault::at(row, column, kDirtyPadding));
       }
     }
     return fault;
   }
+
+ private:
+  PackedSource source_;
+  ValueScreen screen_;
+  std::int64_t out_;
+  std::int64_t in_;
 };
 
 }  // namespace nullskip::semi

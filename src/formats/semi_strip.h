@@ -1,6 +1,7 @@
 // Reads and writes one strip of a packed 2:4 weight, in any layout and element type.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
@@ -8,7 +9,7 @@
 
 namespace nullskip::semi {
 
-// Values are widened to float, which is exact for every element type.
+// Values are widened to float, which is exact for every element type. Those of an 8-bit weight are its codes.
 struct Strip {
   float values[kStripSlots] = {};
   std::uint32_t places = 0x4444;  // columns 0 and 1 of each group
@@ -31,12 +32,20 @@ class BasicStrips {
       : geometry_(weight.format), dtype_(weight.format.dtype), data_(static_cast<Like<std::byte>*>(weight.data)) {}
 
   [[nodiscard]] constexpr const Geometry& geometry() const { return geometry_; }
+  [[nodiscard]] constexpr DType dtype() const { return dtype_; }
+
+  // One for each row. Null for floats.
+  [[nodiscard]] NULLSKIP_HOST_DEVICE const float* scales() const {
+    return geometry_.scales() == 0 ? nullptr : &at_byte<float>(geometry_.scales_at());
+  }
 
   [[nodiscard]] NULLSKIP_HOST_DEVICE Strip read(std::int64_t row, std::int64_t strip) const {
     const StripAddress at = geometry_.locate(row, strip);
     switch (dtype_) {
       case DType::float16: return read_as<Half>(at);
       case DType::bfloat16: return read_as<BFloat16>(at);
+      case DType::int8: return read_as<std::int8_t>(at);
+      case DType::float8_e4m3fn: return read_as<Float8>(at);
       default: return read_as<float>(at);
     }
   }
@@ -46,6 +55,8 @@ class BasicStrips {
     switch (dtype_) {
       case DType::float16: return write_as<Half>(at, content);
       case DType::bfloat16: return write_as<BFloat16>(at, content);
+      case DType::int8: return write_as<std::int8_t>(at, content);
+      case DType::float8_e4m3fn: return write_as<Float8>(at, content);
       default: return write_as<float>(at, content);
     }
   }
@@ -54,9 +65,9 @@ class BasicStrips {
   template <class T>
   using Like = std::conditional_t<std::is_const_v<Void>, const T, T>;
 
-  // A strip's values side by side, which a GPU moves in 16-byte accesses.
+  // A strip's values side by side, which a GPU moves in accesses of up to 16 bytes.
   template <class T>
-  struct alignas(16) Adjacent {
+  struct alignas(std::min<std::size_t>(16, kStripSlots * sizeof(T))) Adjacent {
     T values[kStripSlots];
   };
 

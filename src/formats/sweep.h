@@ -1,4 +1,5 @@
 // A sweep is a conversion written once for every device: a function of (row, piece), run over a grid in any order.
+// On a CPU, one thread runs all the pieces of a row.
 //
 //   std::int64_t rows() const, pieces() const;
 //   void or Fault operator()(std::int64_t row, std::int64_t piece) const;

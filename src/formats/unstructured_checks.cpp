@@ -9,9 +9,6 @@ void report(const char* operation, Fault fault, const Format& format) {
   constexpr const char* kDamaged = "the packed weight is damaged: ";
   const std::int64_t row = fault.row();
   switch (fault.code()) {
-    case kBadScale: report_bad_scale(operation, fault);
-    case kOverflow: report_overflow(operation, fault, format.dtype);
-    case kNotFinite: report_not_finite(operation, fault, format.dtype);
     case kOutside:
       fail(kStatus, operation, kDamaged, "row ", row, " has a column outside its shape [", format.out, ", ", format.in,
            "]");
@@ -19,7 +16,8 @@ void report(const char* operation, Fault fault, const Format& format) {
     case kBadEnd: fail(kStatus, operation, kDamaged, "the gaps of row ", row, " do not end in its last step");
     case kDirtyPadding: fail(kStatus, operation, kDamaged, "row ", row, " has a non-zero after its end");
     case kBadRun: fail(kStatus, operation, kDamaged, "a run that begins in row ", row, " has the wrong start");
-    default: fail(kStatus, operation, kDamaged, "an unused run or slot of share ", row, " is not zero");
+    case kDirtyShare: fail(kStatus, operation, kDamaged, "an unused run or slot of share ", row, " is not zero");
+    default: report_value(operation, fault, format.dtype);
   }
 }
 

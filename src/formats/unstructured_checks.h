@@ -10,10 +10,7 @@
 
 namespace nullskip::unstructured {
 
-// Fault codes. From kOutside on, a fault has a row and no column.
-inline constexpr int kBadScale = 1;
-inline constexpr int kOverflow = 2;
-inline constexpr int kNotFinite = 3;
+// Fault codes, beside those of faults.h. Each has a row and no column.
 inline constexpr int kOutside = 4;
 inline constexpr int kUnordered = 5;
 inline constexpr int kBadEnd = 6;
@@ -28,33 +25,22 @@ inline constexpr int kDirtyShare = 9;  // its row is a share
 template <class Source>
 class Screen {
  public:
-  Screen(const Source& source, DType dtype)
-      : source_(source),
-        overflow_bits_(overflow_bits(dtype)),
-        finite_only_(!is_float(dtype) || !is_float(source.dtype())),
-        keeps_codes_(!is_float(dtype) && dtype == source.dtype()) {}
+  Screen(const Source& source, DType dtype) : source_(source), screen_(source.dtype(), dtype) {}
 
   [[nodiscard]] std::int64_t rows() const { return source_.rows(); }
   [[nodiscard]] static std::int64_t pieces() { return 1; }
 
   NULLSKIP_HOST_DEVICE Fault operator()(std::int64_t row, std::int64_t /*piece*/) const {
     const float scale = source_.scale(row);
-    if (magnitude_bits(scale) >= kInfinityBits) return Fault::at(row, 0, kBadScale);
-    Fault fault;
-    source_.each(row, [&](int column, float value) {
-      const bool finite = magnitude_bits(value) < kInfinityBits;
-      if (finite ? !keeps_codes_ && magnitude_bits(value * scale) >= overflow_bits_ : finite_only_) {
-        fault = fault.or_earlier(Fault::at(row, column, finite ? kOverflow : kNotFinite));
-      }
-    });
+    Fault fault = ValueScreen::of_scale(row, scale);
+    source_.each(
+        row, [&](int column, float value) { fault = fault.or_earlier(screen_.of_value(row, column, value, scale)); });
     return fault;
   }
 
  private:
   Source source_;
-  std::uint32_t overflow_bits_;
-  bool finite_only_;
-  bool keeps_codes_;
+  ValueScreen screen_;
 };
 
 // The first of a row's `count` columns that breaks CSR's rules. The fault's column is its place in the row.

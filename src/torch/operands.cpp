@@ -35,7 +35,8 @@ Format format_of(std::int64_t tag, std::int64_t out, std::int64_t in) {
           .out = out,
           .in = in,
           .block = {field(28, 17), field(45, 17)},
-          .activations = field(24, 4) == 0 ? std::nullopt : std::optional(static_cast<DType>(field(24, 4)))};
+          .activations = field(24, 4) == 0 ? std::nullopt : std::optional(static_cast<DType>(field(24, 4))),
+          .fast_accum = field(62, 1) != 0};
 }
 
 WeightView input_weight(Role role, const Tensor& bytes, Format format) {

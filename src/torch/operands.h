@@ -3,6 +3,7 @@
 // A packed weight travels as four arguments: Tensor bytes, int tag, int out, int in. The tag's bits are
 //
 //   0-7 dtype   8-15 layout   16-23 pattern   24-27 activations, or 0   28-44 block rows   45-61 block columns
+//   62 fast_accum
 //
 // torch.compile specializes on all of these and on the tensor's size, so none may tell how much is stored.
 // That follows from the size of the tensor's storage, of which the tensor itself is only the tail (see _storage.py).

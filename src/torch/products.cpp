@@ -112,12 +112,12 @@ Tensor mlp_op(Tensor& x, Tensor& first, std::int64_t first_tag, std::int64_t fir
   return y;
 }
 
-std::pair<Tensor, Tensor> quantize_op(Tensor& x) {
+std::pair<Tensor, Tensor> quantize_op(Tensor& x, std::int64_t dtype) {
   const MatrixView view = input_rows({"quantize", "x"}, x);
   const Shape shape = x.shape();
-  Tensor codes = Tensor::empty(shape, DType::int8, view.device);
+  Tensor codes = Tensor::empty(shape, static_cast<DType>(dtype), view.device);
   Tensor scales = Tensor::empty(shape.first(shape.size() - 1), DType::float32, view.device);
-  quantize(view, {codes.data(), DType::int8, view.rows, view.cols, view.device},
+  quantize(view, {codes.data(), static_cast<DType>(dtype), view.rows, view.cols, view.device},
            {scales.data(), DType::float32, 1, view.rows, view.device}, context_for(view.device));
   return {std::move(codes), std::move(scales)};
 }
