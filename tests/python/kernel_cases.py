@@ -14,7 +14,15 @@ import torch.nn.functional as F
 import nullskip as ns
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-E4M3 = torch.float8_e4m3fn
+INT8, E4M3 = torch.int8, torch.float8_e4m3fn
+LARGEST_CODE = {INT8: 127, E4M3: 448}
+
+# Hopper's tensor cores keep about 14 bits when they sum e4m3 x e4m3. Integers are exact while their magnitudes add up
+# to less than this. Otherwise a sum may be off by these parts of its terms' magnitudes.
+EXACT_E4M3_SUM = 2**13
+ACCURATE_E4M3_SLACK = 2**-10
+FAST_ACCUM_SLACK = 2**-8
+
 ACTIVATIONS = {
     None: lambda v: v,
     "relu": F.relu,
@@ -80,6 +88,12 @@ def float_codes(*shape, device, exact):
     return (drawn.float().to(E4M3) if exact else drawn.view(E4M3)).float().nan_to_num(0)
 
 
+def tiny_codes(*shape, device):
+    """Whole numbers whose products along a row stay under EXACT_E4M3_SUM, up to about 16,000 inputs."""
+    largest = 3 if shape[-1] <= 2048 else 1
+    return torch.randint(-largest, largest + 1, shape, device=device, dtype=torch.float32)
+
+
 def scales(count, dtype, device, exact):
     """About 1/64, to bring codes near 1. Powers of two keep a result exact in whatever order they are applied."""
     if exact:
@@ -103,11 +117,12 @@ def masked(dense, pattern="2:4", mask="half"):
     return dense * stored.reshape(rows * block[0], cols * block[1])[: dense.shape[0], : dense.shape[1]]
 
 
-def quantized(x):
+def quantized(x, dtype=INT8):
     """The definition of each row's codes and scale. It divides by tensors, as torch may use a number's reciprocal."""
     largest = F.pad(x.float().abs(), (0, 1), value=2.0**-100).amax(-1)
-    top = torch.full_like(largest, 127)
-    return (x.float() * (top / largest)[..., None]).nan_to_num(0).round().to(torch.int8), largest / top
+    top = torch.full_like(largest, LARGEST_CODE[dtype])
+    scaled = (x.float() * (top / largest)[..., None]).nan_to_num(0)
+    return (scaled.round() if dtype == INT8 else scaled).to(dtype), largest / top
 
 
 def is_gapped(w):
@@ -150,9 +165,12 @@ def within(y, exact, slack):
     if y.dtype == torch.int8:
         exact = exact.clamp(-128, 127)
         return y == exact.round() if slack is None else (y - exact).abs() <= slack + 0.5
+    if y.dtype == E4M3:
+        exact = exact.clamp(-448, 448)
     if slack is None:
-        return y == exact.to(y.dtype)
-    return (y.double() - exact).abs() <= slack + torch.finfo(y.dtype).eps / 2 * (exact.abs() + slack)
+        return y.double() == exact.to(y.dtype).double()
+    least = torch.finfo(E4M3).tiny if y.dtype == E4M3 else 0  # below it, the steps stay the same
+    return (y.double() - exact).abs() <= slack + torch.finfo(y.dtype).eps / 2 * (exact.abs() + slack).clamp(min=least)
 
 
 @dataclass(frozen=True)
@@ -168,19 +186,24 @@ class Case:
     bias: str | None = "contiguous"
     residual: str | None = None  # or "in place"
     activation: str | None = None
-    storage_dtype: torch.dtype | None = None  # E4M3 goes with int8="weight"
+    storage_dtype: torch.dtype | None = None  # with `coded`, it is int8 unless given
     out_dtype: torch.dtype | None = None
     bias_dtype: torch.dtype | None = None
     random: bool = False
     pattern: str | None = None  # None is one of the forced kernel's, or else 2:4
     mask: str | Callable = "half"  # one of MASKS, or such a function; not for 2:4
-    int8: str | None = None  # "weight" alone, "both" it and x, or "activations" to have the call quantize x
+    coded: str | None = None  # 8 bits: "weight" alone, "both" it and x, or "activations" to have the call quantize x
     x_scale: str | None = "contiguous"  # or "number"; only with "both"
     out_scale: float | None = None
+    fast_accum: bool = False
+
+    @property
+    def code_dtype(self):
+        return self.storage_dtype or INT8
 
 
 class Call:
-    """The operands of a case. With int8, `dense` holds the weight's codes and `scale` its rows' scales."""
+    """The operands of a case. In 8 bits, `dense` holds the weight's codes and `scale` its rows' scales."""
 
     def __init__(self, case, device):
         self.case = case
@@ -189,23 +212,21 @@ class Call:
         out_dtype = case.out_dtype or case.dtype
 
         self.scale = self.bias = self.residual = self.y = self.memory = x_scale = None
-        if case.int8:
-            draw_codes = partial(float_codes, exact=not case.random) if case.storage_dtype == E4M3 else codes
-            values = draw_codes(case.out, case.in_, device=device)
-            self.scale = scales(case.out, case.dtype, device, exact=not case.random)
+        if case.coded:
+            values, self.scale = self.draw_codes(case.out, case.dtype, device)
         else:
             values = draw(case.out, case.in_, dtype=case.storage_dtype or case.dtype).to(case.dtype)
         self.dense = masked(values, case.pattern or "2:4", case.mask)
         self.w = self.pack()
 
         gain = 2 / math.sqrt(case.in_) if case.random else 1
-        if case.int8 == "both":
-            x = codes(case.tokens, case.in_, device=device)
+        if case.coded == "both":
+            x, each = self.draw_codes(case.tokens, torch.float32, device)
+            x = x.to(case.code_dtype)
             if case.x_scale == "number":
-                x_scale = gain / 64
+                x_scale = gain / (2 if self.has_tiny_codes else 64)
             elif case.x_scale:
-                each = gain * scales(case.tokens, torch.float32, device, exact=not case.random)
-                x_scale = laid_out(each[None], case.x_scale)[0]
+                x_scale = laid_out(gain * each[None], case.x_scale)[0]
         else:
             x = gain * draw(case.tokens, case.in_, dtype=case.dtype)
         self.x = laid_out(x, case.x)
@@ -221,12 +242,23 @@ class Call:
         self.options = {"activation": case.activation, "residual": self.residual, "out_dtype": out_dtype, "out": self.y}
         self.options.update(x_scale=x_scale, out_scale=case.out_scale)
 
+    @property
+    def has_tiny_codes(self):
+        return self.case.code_dtype == E4M3 and self.case.coded == "both" and not self.case.random
+
+    def draw_codes(self, rows, scale_dtype, device):
+        """Rows of codes, and scales that bring them near 1."""
+        case, exact = self.case, not self.case.random
+        if self.has_tiny_codes:
+            return tiny_codes(rows, case.in_, device=device), 32 * scales(rows, scale_dtype, device, exact)
+        draw = partial(float_codes, exact=exact) if case.code_dtype == E4M3 else codes
+        return draw(rows, case.in_, device=device), scales(rows, scale_dtype, device, exact)
+
     def pack(self):
         case = self.case
-        if case.int8:
-            activations = torch.int8 if case.int8 == "activations" else None
-            dtype = case.storage_dtype or torch.int8
-            return ns.pack(self.dense.to(dtype), case.pattern, dtype=dtype, activations=activations, scale=self.scale)
+        if case.coded:
+            options = {"activations": case.code_dtype if case.coded == "activations" else None, "scale": self.scale}
+            return ns.pack(self.dense.to(case.code_dtype), case.pattern or "2:4", fast_accum=case.fast_accum, **options)
         return ns.pack(self.dense, case.pattern or "2:4", dtype=case.storage_dtype or case.dtype)
 
     def explain(self):
@@ -238,12 +270,12 @@ class Call:
     def factors(self, device):
         """x and the weight in float64, with their scales."""
         x, x_scale, dense = self.x.to(device), self.options["x_scale"], self.dense.to(device).double()
-        if self.case.int8 == "activations":
-            x, x_scale = quantized(x)
+        if self.case.coded == "activations":
+            x, x_scale = quantized(x, self.case.code_dtype)
         x = x.double()
         if x_scale is not None:
             x = x * torch.as_tensor(x_scale, dtype=torch.float64, device=device).reshape(-1, 1)
-        if self.case.int8 and self.case.out_dtype != torch.int32:
+        if self.case.coded and self.case.out_dtype != torch.int32:
             dense = dense * self.scale.to(device)[:, None]
         return x, dense
 
@@ -256,7 +288,7 @@ class Call:
         unit = case.out_scale or 1
         exact = (ACTIVATIONS[case.activation](x @ dense.T + bias) + residual) / unit
         rounding = self.inner_rounding()
-        if not (case.random or rounding) and case.activation in (None, "relu") and case.int8 != "activations":
+        if not (case.random or rounding) and case.activation in (None, "relu") and case.coded != "activations":
             return exact, None
         return exact, ((4e-6 + rounding) * (self.magnitudes(x, dense) + bias.abs() + residual.abs()) + 1e-6) / unit
 
@@ -266,8 +298,18 @@ class Call:
 
     def inner_rounding(self):
         """The relative error of sums that are rounded on the way. torch's product may keep partial ones in x's type."""
+        if self.has_narrow_sums():
+            return FAST_ACCUM_SLACK if self.case.fast_accum else ACCURATE_E4M3_SLACK
         by_torch = self.case.pattern == "unstructured" and TORCH_PRODUCT in self.explain().kernel
         return torch.finfo(self.x.dtype).eps / 2 if by_torch else 0
+
+    def has_narrow_sums(self):
+        """Whether tensor cores round this call's sums."""
+        if E4M3 not in (self.x.dtype, self.w.activations) or ".sm90." not in self.explain().kernel:
+            return False
+        if not self.has_tiny_codes:
+            return True
+        return bool((self.x.float().abs() @ self.dense.abs().T >= EXACT_E4M3_SUM).any())
 
     def check(self, reference_device=None):
         exact, slack = self.reference(reference_device or self.x.device)
@@ -288,10 +330,19 @@ class Call:
             assert (memory == -1).all(), f"{self.case}: {int((memory != -1).sum())} elements written outside y"
 
 
+def may_refuse_codes(name, x, w, out_dtype):
+    """Whether a call in 8 bits needs more registers than one of Hopper's largest 2:4 tiles has left."""
+    x_dtype = w.activations or x.dtype
+    accurate = x_dtype == E4M3 and not w.fast_accum
+    if name == "semi.sm90.prefill.256x192":
+        return accurate or x_dtype.itemsize != w.storage_dtype.itemsize or out_dtype.itemsize != 2
+    return accurate and name == "semi.sm90.prefill.128x256"
+
+
 def may_refuse(name, call):
-    """Whether a call lies outside what a GPU's specialized kernels for unstructured weights are sure to take."""
+    """Whether a call lies outside what a GPU's specialized kernels are sure to take."""
     if not name.startswith((GAPPED_DECODE, EXPAND)):
-        return False
+        return may_refuse_codes(name, call.x, call.w, call.options["out_dtype"])
     case, x, stored = call.case, call.x, call.w.storage_dtype
     if name == TORCH_PRODUCT:
         tensors = [each for each in (x, call.y, call.bias) if each is not None]
@@ -326,6 +377,12 @@ class Forced:
             return False
         assert chosen == self.name
         return True
+
+    def takes(self, x, w, bias=None, *, out_dtype, **options):
+        """Whether it accepts a call in 8 bits, which it must unless it may refuse such."""
+        accepted = self.accepts(x, w, bias, out_dtype=out_dtype, **options)
+        assert accepted or may_refuse_codes(self.name, x, w, out_dtype), f"{self.name} refused {x.dtype} and {w}"
+        return accepted
 
     def calls(self, cases):
         """The calls that the kernel accepts, of which there must be some, unless it may refuse them all."""

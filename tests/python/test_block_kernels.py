@@ -35,14 +35,14 @@ FEATURE_MAJOR = ("transposed", "padded.T", "offset.T", "odd pitch.T")
 def varied(kernel, cases):
     """Gives cases that have no type the products and the kernel's types, in turns of different lengths."""
     turns = zip(cases, cycle([None, "both", "weight", None, "both"]))
-    return [replace(case, dtype=kernel.dtype(i), int8=int8) for i, (case, int8) in enumerate(turns)]
+    return [replace(case, dtype=kernel.dtype(i), coded=coded) for i, (case, coded) in enumerate(turns)]
 
 
 def test_every_block_shape(kernel):
     """The second weight has edges that cut a block, and the first has none."""
-    for i, (pattern, int8) in enumerate(product([*TUNED, "block:48x16", "block:256x32", "block:32x48"], PRODUCTS)):
+    for i, (pattern, coded) in enumerate(product([*TUNED, "block:48x16", "block:256x32", "block:32x48"], PRODUCTS)):
         sizes = (768, 384, 9) if i % 2 else (300, 330, 21)
-        call = Call(Case(*sizes, kernel.dtype(i // 2), pattern=pattern, int8=int8), kernel.device)
+        call = Call(Case(*sizes, kernel.dtype(i // 2), pattern=pattern, coded=coded), kernel.device)
         if kernel.accepts(call.x, call.w, call.bias, **call.options):
             call.check()
         else:
@@ -52,8 +52,8 @@ def test_every_block_shape(kernel):
 
 @pytest.mark.parametrize("pattern", [f"block:{size}" for size in ("1", "2x3", "8", "1x16", "16x1", "24x40", "200x7")])
 def test_odd_block_shapes(device, pattern):
-    for tokens, int8 in product((1, 37), PRODUCTS):
-        check_every_candidate(Case(131, 90, tokens, torch.bfloat16, pattern=pattern, int8=int8), device)
+    for tokens, coded in product((1, 37), PRODUCTS):
+        check_every_candidate(Case(131, 90, tokens, torch.bfloat16, pattern=pattern, coded=coded), device)
 
 
 def test_a_block_larger_than_the_weight(kernel):
@@ -66,14 +66,14 @@ def test_masks(kernel, mask):
     """The weight is more than one tile high and one word of a GPU's masks wide, and its blocks do not divide it."""
     cases = product(HEIGHTS, PRODUCTS)
     kernel.check(
-        Case(328, 592, 5, kernel.dtype(i), residual="contiguous", pattern=pattern, mask=mask, int8=int8)
-        for i, (pattern, int8) in enumerate(cases)
+        Case(328, 592, 5, kernel.dtype(i), residual="contiguous", pattern=pattern, mask=mask, coded=coded)
+        for i, (pattern, coded) in enumerate(cases)
     )
 
 
 def test_ragged_tokens(kernel):
     counts = around(8, 16, 32, 64, 128, 192, 256, 384)
-    kernel.check(Case(80, 144, n, kernel.dtype(n), int8=int8) for n, int8 in product(counts, ["weight", "both"]))
+    kernel.check(Case(80, 144, n, kernel.dtype(n), coded=coded) for n, coded in product(counts, ["weight", "both"]))
 
 
 def test_inputs_around_a_step_and_a_word_of_masks(kernel):
@@ -94,8 +94,8 @@ def test_feature_major_x(kernel):
     kernel.check(varied(kernel, (Case(80, 150, tokens, None, x=x) for x, tokens in cases)))
     cases = product(HEIGHTS, [None, "weight"])
     kernel.check(
-        Case(80, 150, 77, kernel.dtype(i // 2), x="padded.T", pattern=pattern, int8=int8)
-        for i, (pattern, int8) in enumerate(cases)
+        Case(80, 150, 77, kernel.dtype(i // 2), x="padded.T", pattern=pattern, coded=coded)
+        for i, (pattern, coded) in enumerate(cases)
     )
 
 
@@ -114,10 +114,10 @@ def test_the_usual_epilogues(prefill_kernel):
     """Blocks of 64 rows have code of their own for each of these, and for each part of a tile."""
     case = Case(264, 144, 300, None, pattern="block:64", random=True)
     cases = [
-        replace(case, dtype=dtype, activation=activation, int8=int8)
-        for dtype, activation, int8 in product(prefill_kernel.dtypes, ACTIVATIONS, PRODUCTS)
+        replace(case, dtype=dtype, activation=activation, coded=coded)
+        for dtype, activation, coded in product(prefill_kernel.dtypes, ACTIVATIONS, PRODUCTS)
     ]
-    codes = replace(case, out=272, dtype=torch.float16, int8="both", out_dtype=torch.int8, out_scale=0.03)
+    codes = replace(case, out=272, dtype=torch.float16, coded="both", out_dtype=torch.int8, out_scale=0.03)
     prefill_kernel.check([*cases, codes, replace(codes, activation="relu"), replace(codes, y="odd pitch")])
 
 
@@ -127,7 +127,8 @@ def test_a_nan_next_to_a_ragged_edge_stays_in_its_token(kernel, poison):
     shapes = [(72, "contiguous"), (70, "contiguous"), (70, "padded"), (70, "transposed")]
     cases = enumerate(product(shapes, [None, "weight"]))
     for call in kernel.calls(
-        Case(40, size, 24, kernel.dtype(i // 2), x=x, y=None, mask="dense", int8=int8) for i, ((size, x), int8) in cases
+        Case(40, size, 24, kernel.dtype(i // 2), x=x, y=None, mask="dense", coded=coded)
+        for i, ((size, x), coded) in cases
     ):
         expected = call.reference(kernel.device)[0].to(call.x.dtype)
         call.x[0::2, 0] = call.x[0::2, -1] = poison
@@ -145,11 +146,11 @@ def test_sums_are_kept_wide(kernel):
         assert ns.linear(x, w).unique().tolist() == [4096]
 
 
-@pytest.mark.parametrize("int8", PRODUCTS)
-def test_dispatch_edges(device, int8):
+@pytest.mark.parametrize("coded", PRODUCTS)
+def test_dispatch_edges(device, coded):
     """On both sides of each token count at which the planner changes its mind."""
     out, in_ = (2048, 1024) if device == "cuda" else (136, 200)
-    most = Call(Case(out, in_, 1030, torch.bfloat16, bias=None, pattern="block:32", int8=int8, x_scale=None), device)
+    most = Call(Case(out, in_, 1030, torch.bfloat16, bias=None, pattern="block:32", coded=coded, x_scale=None), device)
     chosen = {n: ns.explain(most.x[:n], most.w).kernel for n in range(1, 1031)}
     edges = [n for n in range(2, 1031) if chosen[n] != chosen[n - 1]]
     expected = most.reference(device)[0].bfloat16()
@@ -160,8 +161,8 @@ def test_dispatch_edges(device, int8):
 def test_no_tuned_shape_falls_to_a_slow_kernel(device):
     if device == "cuda" and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("this GPU has no tuned kernel")
-    for pattern, int8 in product(TUNED, [*PRODUCTS, "activations"]):
-        call = Call(Case(520, 528, 1, torch.float16, pattern=pattern, int8=int8), device)
+    for pattern, coded in product(TUNED, [*PRODUCTS, "activations"]):
+        call = Call(Case(520, 528, 1, torch.float16, pattern=pattern, coded=coded), device)
         memory = call.x.new_empty(4001, 531)
         for x, tokens in product([memory[:, 3:], torch.empty_like(memory[:, 3:])], [1, 128, 4001]):
             name = ns.explain(x[:tokens], call.w).kernel
@@ -178,16 +179,16 @@ def test_each_multiprocessor_takes_many_tiles(prefill_kernel):
     """Tiles of no steps, of one and of many follow each other through one ring of slots."""
     masks = ["uneven", "few", "one full row", "empty rows and columns"]
     cases = [
-        many_tiles(prefill_kernel.dtype(i), pattern=pattern, mask=mask, int8=int8)
-        for i, ((pattern, int8), mask) in enumerate(zip(product(HEIGHTS, PRODUCTS), cycle(masks)))
+        many_tiles(prefill_kernel.dtype(i), pattern=pattern, mask=mask, coded=coded)
+        for i, ((pattern, coded), mask) in enumerate(zip(product(HEIGHTS, PRODUCTS), cycle(masks)))
     ]
     dtype = prefill_kernel.dtype(1)
     cases += [
         many_tiles(dtype, mask="zero", residual="contiguous"),
         many_tiles(dtype, mask="dense", residual="in place", activation="gelu", random=True),
         many_tiles(dtype, mask="uneven", x="padded.T", y="padded.T"),
-        many_tiles(dtype, mask="uneven", int8="both", out_dtype=torch.int8, out_scale=0.25),
-        many_tiles(dtype, mask="few", int8="both", out_dtype=torch.float32, y="odd pitch"),
+        many_tiles(dtype, mask="uneven", coded="both", out_dtype=torch.int8, out_scale=0.25),
+        many_tiles(dtype, mask="few", coded="both", out_dtype=torch.float32, y="odd pitch"),
     ]
     prefill_kernel.check(cases)
 
@@ -196,8 +197,8 @@ def busy_calls(kernel):
     """Enough uneven work that a race has room to show, and that a prefill kernel's tiles come from a counter."""
     tokens = 5000 if "sm90.prefill" in kernel.name else 100
     return kernel.calls(
-        Case(4096, 1104, tokens, kernel.dtype(i), y=None, random=True, mask="uneven", int8=int8)
-        for i, int8 in enumerate([*PRODUCTS, "activations"])
+        Case(4096, 1104, tokens, kernel.dtype(i), y=None, random=True, mask="uneven", coded=coded)
+        for i, coded in enumerate([*PRODUCTS, "activations"])
     )
 
 
@@ -232,7 +233,7 @@ def test_a_graph_replays_on_new_tokens(gpu_kernel):
 
 def test_an_int8_weight_overwritten_just_before_the_call(gpu_kernel):
     """Its indices, masks and scales all change. The number of its blocks does not."""
-    for call in gpu_kernel.calls([Case(2048, 1024, 9, torch.float16, y=None, pattern="block:64", int8="both")]):
+    for call in gpu_kernel.calls([Case(2048, 1024, 9, torch.float16, y=None, pattern="block:64", coded="both")]):
         sources, expected = [], []
         for _ in range(3):
             call.dense, call.scale = call.dense.roll((64, 64), (0, 1)), call.scale.roll(1)
@@ -257,8 +258,8 @@ def test_64_bit_offsets(cuda):
         {"y": "far"},
         {"y": "far.T"},
         {"residual": "far"},
-        {"x": "far", "int8": "activations"},
-        {"x": "far", "y": "far", "int8": "both", "out_dtype": torch.int8, "out_scale": 0.25},
+        {"x": "far", "coded": "activations"},
+        {"x": "far", "y": "far", "coded": "both", "out_dtype": torch.int8, "out_scale": 0.25},
     ]:
         check_every_candidate(replace(small, **options), cuda)
         torch.cuda.empty_cache()
@@ -286,8 +287,8 @@ def test_every_height_and_product_once(gpu_kernel):
     cases = [Case(296, 32, 1001, gpu_kernel.dtype(1), y=None)]  # so many CTAs that a decode kernel halves its warps
     for i, rows in enumerate((16, 32, 64)):
         case = Case(136, 528, 19, gpu_kernel.dtype(i), y=None, pattern=f"block:{rows}x32")
-        cases += [replace(case, int8=int8) for int8 in PRODUCTS]
-        cases.append(replace(case, int8="both", pattern=f"block:{rows}x16"))
+        cases += [replace(case, coded=coded) for coded in PRODUCTS]
+        cases.append(replace(case, coded="both", pattern=f"block:{rows}x16"))
         cases.append(replace(case, x="transposed", tokens=24))
     cases.append(replace(case, tokens=72, residual="transposed"))
     gpu_kernel.check(cases, reference_device="cpu")
@@ -300,6 +301,6 @@ def test_later_tiles(prefill_kernel):
     wave = tile_tokens * torch.cuda.get_device_properties().multi_processor_count
     cases = [
         Case(40, 80, wave + 5, torch.bfloat16, y=None, residual="contiguous", pattern="block:32"),
-        Case(16, 32, 3 * wave + 5, torch.float16, y=None, pattern="block:32", int8="both"),
+        Case(16, 32, 3 * wave + 5, torch.float16, y=None, pattern="block:32", coded="both"),
     ]
     prefill_kernel.check(cases, reference_device="cpu")

@@ -83,6 +83,10 @@ def test_factors_of_any_patterns(device, patterns):
 def test_8_bit_factors(device):
     for stored, dtype, tokens in product([torch.int8, E4M3], DTYPES, [1, 4, 200]):
         DoubleCall(Case(67, 120, tokens, dtype, random=True), device, stored=stored).check()
+    structured = [("2:4", "2:4"), ("2:4", "block:16"), ("block:16", "2:4")]
+    for i, (stored, patterns, tokens) in enumerate(product([torch.int8, E4M3], structured, [1, 200])):
+        case = Case(67, 120, tokens, DTYPES[i % 3], activation="relu", random=True)
+        DoubleCall(case, device, patterns=patterns, stored=stored).check()
 
 
 @pytest.mark.parametrize("pattern", PATTERNS)
@@ -108,6 +112,17 @@ def test_the_intermediate_does_not_overflow(device, patterns):
         for tokens in (1, 2, 8, 200):
             y = ns.linear(stripes.new_full((tokens, 64), 1024), w)
             assert y.unique().tolist() == [expected], tokens
+
+
+@pytest.mark.parametrize("stored", [torch.int8, E4M3], ids=str)
+@pytest.mark.parametrize("pattern", ["2:4", "block:16"])
+def test_the_intermediate_of_8_bit_factors_does_not_overflow(device, pattern, stored):
+    """As above, with the magnitudes in the scales."""
+    stripes = torch.tensor([1, 1, 0, 0], dtype=torch.float16, device=device)
+    for activations, tokens in product([None, stored], [1, 200]):
+        a, b = 2.0**-12 * stripes.repeat(24, 8), 64 * stripes.repeat(32, 16)
+        w = ns.pack((a, b), pattern, dtype=stored, activations=activations)
+        assert ns.linear(stripes.new_full((tokens, 64), 1024), w).unique().tolist() == [2.0**13]
 
 
 def test_each_kernel_scales_the_intermediate(kernel):
@@ -182,6 +197,14 @@ def test_2_4_layers_together_on_each_kernel(semi_decode):
     check_together([DoubleCall(case, "cuda", inner, ("2:4", "2:4")) for inner in (24, 200, 88)])
 
 
+def test_8_bit_2_4_layers_together_on_each_kernel(semi_decode):
+    """Each has scales of its own."""
+    sizes = product([torch.int8, E4M3], [(1, (136, 67), 150), (7, (1, 4200, 200), 2048), (150, (200, 67, 136), 400)])
+    for i, (stored, (tokens, outs, in_)) in enumerate(sizes):
+        case = Case(None, in_, tokens, semi_decode.dtype(i), storage_dtype=stored, coded="weight")
+        check_together(members(case, outs, partial(Call, device="cuda")))
+
+
 @pytest.mark.parametrize("tokens", [0, 1, 5, 200])
 def test_unlike_layers_together(device, tokens):
     """Whether or not one kernel can take them all."""
@@ -189,11 +212,15 @@ def test_unlike_layers_together(device, tokens):
     calls = [
         Call(replace(case, activation="silu"), device),
         Call(replace(case, out=300, x="transposed"), device),
-        Call(replace(case, int8="weight", activation="relu"), device),
-        Call(replace(case, int8="weight", storage_dtype=E4M3), device),
+        Call(replace(case, coded="weight", activation="relu"), device),
+        Call(replace(case, coded="weight", storage_dtype=E4M3), device),
         Call(replace(case, mask="last block"), device),
         Call(replace(case, out=0), device),
         Call(replace(case, pattern="2:4"), device),
+        Call(replace(case, pattern="2:4", coded="weight"), device),
+        Call(replace(case, pattern="2:4", coded="weight", storage_dtype=E4M3), device),
+        Call(replace(case, pattern="2:4", coded="activations", storage_dtype=E4M3), device),
+        Call(replace(case, pattern="2:4", coded="activations"), device),
         Call(replace(case, pattern="block:16"), device),
         DoubleCall(replace(case, activation="gelu"), device),
         DoubleCall(replace(case, out=40), device, inner=200),

@@ -33,7 +33,7 @@ gpu_kernel = each_kernel(lambda row: row.pattern == "unstructured" and row.devic
 decode_kernel = each_kernel(lambda row: row.name.startswith(GAPPED_DECODE))
 expand_kernel = each_kernel(lambda row: row.name.startswith(EXPAND))
 
-EIGHT_BITS = ({"int8": "weight"}, {"int8": "weight", "storage_dtype": E4M3})
+EIGHT_BITS = ({"coded": "weight"}, {"coded": "weight", "storage_dtype": E4M3})
 
 
 def typed(kernel, cases):
@@ -242,7 +242,7 @@ def test_a_weight_too_large_to_expand_at_once(expand_kernel):
     first, second = expand_kernel.dtype(0), expand_kernel.dtype(1)
     cases = [
         Case(8300, 8200, 70, first, mask=scattered(0.7)),
-        Case(8300, 8200, 5, second, mask="uneven", residual="in place", activation="relu", int8="weight"),
+        Case(8300, 8200, 5, second, mask="uneven", residual="in place", activation="relu", coded="weight"),
     ]
     for call in expand_kernel.calls(cases):
         assert call.explain().workspace_bytes <= (128 + 32) << 20
@@ -299,7 +299,7 @@ def test_a_graph_replays_on_new_tokens(gpu_kernel):
 def test_an_8_bit_weight_overwritten_just_before_the_call(gpu_kernel):
     """Its shares, runs and scales all change. Its size does not, so it stays where it is."""
     for call in gpu_kernel.calls(
-        Case(2048, 1024, n, torch.float16, y=None, mask="uneven", int8="weight") for n in (1, 9)
+        Case(2048, 1024, n, torch.float16, y=None, mask="uneven", coded="weight") for n in (1, 9)
     ):
         sources, expected = [], []
         for _ in range(3):
