@@ -11,6 +11,7 @@ add_executable(nullskip_tests
   c_api_cases.c
   c_api_test.cpp
   check_test.cpp
+  codes_test.cpp
   double_test.cpp
   format_test.cpp
   int8_test.cpp

@@ -127,15 +127,19 @@ TEST_F(Refusal, OfFormats) {
     f.out = f.in = kMaxFeatures;
     f.blocks = 1LL << 31;
   }));
-  EXPECT_TRUE(refused_format("need an int8 weight", [](Format& f) { f.dtype = DType::float16; }));
+  EXPECT_TRUE(refused_format("need a weight of that type", [](Format& f) { f.dtype = DType::float16; }));
+  EXPECT_TRUE(refused_format("but the weight is float8_e4m3fn", [](Format& f) { f.dtype = DType::float8_e4m3fn; }));
+  EXPECT_TRUE(
+      refused_format("fast_accum needs float8_e4m3fn, but the weight is int8", [](Format& f) { f.fast_accum = true; }));
+  EXPECT_TRUE(refused_format("fast_accum needs 2:4 or blocks", [](Format& f) {
+    f = {.pattern = Pattern::unstructured, .dtype = DType::float8_e4m3fn, .fast_accum = true};
+  }));
   EXPECT_TRUE(refused_format("int8 activations allow 131071", [](Format& f) { f.in = 1 << 17; }));
   EXPECT_TRUE(refused_format("a 2:4 weight has no blocks", [](Format& f) { f = {.block = {4, 4}}; }));
 
   const Status type = Status::invalid_type;
   EXPECT_TRUE(refused_format(
-      "unstructured weights can be int8", [](Format& f) { f.pattern = Pattern::semi; }, type));
-  EXPECT_TRUE(refused_format(
-      "float16, bfloat16 or int8", [](Format& f) { f.dtype = DType::float8_e4m3fn; }, type));
+      "bfloat16, int8 or float8_e4m3fn", [](Format& f) { f.dtype = DType::int32; }, type));
   EXPECT_TRUE(refused_format(
       "is float16, but must be int8", [](Format& f) { f.activations = DType::float16; }, type));
 }

@@ -127,7 +127,8 @@ class Int8Refusal : public testing::Test {
 
 TEST_F(Int8Refusal, OfX) {
   const Weight floats = random_blocks(6, 8, DType::float16);
-  EXPECT_TRUE(mistyped("only an int8 weight takes an int8 x", [&](Linear& c) { c.weight = floats.view(); }));
+  EXPECT_TRUE(mistyped("an 8-bit x needs a weight of its own type", [&](Linear& c) { c.weight = floats.view(); }));
+  EXPECT_TRUE(mistyped("for a weight of int8", [](Linear& c) { c.x.dtype = DType::float8_e4m3fn; }));
   EXPECT_TRUE(mistyped("x is int32, but must be", [](Linear& c) { c.x.dtype = DType::int32; }));
   const Packed wide = packed_codes(codes_of(1, kMaxInt8Inputs + 1, 1), 1);
   EXPECT_TRUE(refused("x has 131072 features, but an int8 x may have 131071", [&](Linear& c) {
@@ -171,9 +172,9 @@ TEST_F(Int8Refusal, OfCodesAsOutput) {
   }
   EXPECT_TRUE(mistyped("the residual is int8", [&](Linear& c) { c.epilogue.residual = coded(c).y; }));
   EXPECT_TRUE(mistyped("the bias is int8", [&](Linear& c) { c.epilogue.bias = {c.x.data, DType::int8, 1, 6}; }));
-  const Weight semi(Matrix(6, 8).integers(1).pruned().view(), Pattern::semi);
-  EXPECT_TRUE(mistyped("only a weight in blocks writes int8", [&](Linear& c) {
-    c = {floats_.view(), semi.view(), coded(c).y};
+  const Weight unstructured(Matrix(6, 8).integers(1).view(), Pattern::unstructured);
+  EXPECT_TRUE(mistyped("only a weight in 2:4 or blocks writes 8 bits", [&](Linear& c) {
+    c = {floats_.view(), unstructured.view(), coded(c).y};
   }));
 }
 

@@ -1,4 +1,4 @@
-"""The front end's int8: weights, `quantize`, scales and integer outputs."""
+"""The front end's int8, on blocks: weights, `quantize`, scales and integer outputs. See also test_8_bit_weight.py."""
 
 import math
 
@@ -56,7 +56,7 @@ CODES = torch.ones(4, 4, dtype=INT8)
     ("weight", "options", "error", "message"),
     [
         (CODES, {"dtype": torch.float16}, TypeError, "dtype is float16, but int8 codes are stored as they are"),
-        (CODES, {"pattern": "2:4"}, TypeError, "int8 needs blocks"),
+        (CODES, {"pattern": "2:4"}, ValueError, "row 0, columns 0-3 hold 4 non-zeros"),
         (CODES, {"scale": torch.ones(3)}, ValueError, r"scale has shape \[3\], but must be one number, or one a row"),
         (CODES, {"scale": torch.ones(1, 4)}, ValueError, r"scale has shape \[1, 4\]"),
         (CODES, {"scale": torch.ones(4).long()}, TypeError, "scale is int64"),
@@ -65,12 +65,6 @@ CODES = torch.ones(4, 4, dtype=INT8)
         (CODES, {"scale": 1e300}, ValueError, "the scale of row 0 is not finite"),
         (CODES.float(), {"dtype": INT8, "scale": 1.0}, ValueError, "scale= goes with 8-bit codes"),
         (CODES.float(), {"activations": INT8}, ValueError, "add dtype=torch.int8"),
-        (
-            CODES.float(),
-            {"dtype": torch.float8_e4m3fn},
-            TypeError,
-            "dtype is float8_e4m3fn, but .* needs 'unstructured'",
-        ),
         (
             CODES,
             {"activations": torch.float8_e4m3fn},
@@ -110,7 +104,7 @@ def test_quantize_gives_each_token_a_scale(device, shape, dtype):
         (torch.ones(()), INT8, ValueError, "x is a scalar"),
         (CODES, INT8, TypeError, "x is int8"),
         ([1.0], INT8, TypeError, "x is a list"),
-        (torch.ones(4), torch.float8_e4m3fn, TypeError, "dtype is float8_e4m3fn, but must be torch.int8"),
+        (torch.ones(4), torch.float8_e5m2, TypeError, "dtype is float8_e5m2, but must be torch.int8 or"),
     ],
 )
 def test_quantize_refuses(x, dtype, error, message):

@@ -65,8 +65,7 @@ def test_auto_stays_with_2_4_when_a_few_blocks_are_empty(device):
     assert ns.pack(dense).pattern == "2:4"
     with pytest.raises(ValueError, match=r"^pack: the weight's zeros do not form blocks.*name a block"):
         ns.pack(dense, "block")
-    with pytest.raises(ValueError, match=r"^pack: activations= needs blocks, but the weight's zeros do not form"):
-        ns.pack(dense, dtype=torch.int8, activations=torch.int8)
+    assert ns.pack(dense, dtype=torch.int8, activations=torch.int8).pattern == "2:4"
 
 
 @pytest.mark.parametrize("empty_rows", [48, 128])
@@ -74,8 +73,8 @@ def test_auto_takes_2_4_for_all_that_fits_it(device, empty_rows):
     """Blocks would store the other zeros too, and all of them once a copy brings another mask."""
     dense = pruned(128, 64, device)
     dense[:empty_rows] = 0
-    assert ns.pack(dense).pattern == "2:4"
-    assert ns.pack(dense, "block").pattern == ns.pack(dense, dtype=torch.int8).pattern != "2:4"
+    assert ns.pack(dense).pattern == ns.pack(dense, dtype=torch.int8).pattern == "2:4"
+    assert ns.pack(dense, "block").pattern != "2:4"
 
 
 def test_a_block_of_negative_zeros_is_not_stored(device):

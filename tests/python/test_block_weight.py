@@ -242,7 +242,7 @@ def index(*words):
         ({"pattern": "block:0"}, ValueError, "unknown pattern 'block:0'"),
         ({"pattern": "block:4"}, ValueError, "holds 48 bytes, but"),
         ({"activations": "int8"}, TypeError, "type of activations is 'int8'"),
-        ({"activations": torch.int8}, ValueError, "int8 activations need an int8 weight"),
+        ({"activations": torch.int8}, ValueError, "int8 activations need a weight of that type"),
         ({"storage_dtype": torch.int32}, TypeError, "storage type is int32"),
         ({"in_features": 3}, ValueError, "outside its shape"),
         ({"bytes": index(0, 2, 0, 1)[:-4]}, ValueError, "holds 44 bytes, but"),

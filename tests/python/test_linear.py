@@ -88,7 +88,7 @@ def test_autograd_notices_that_out_overwrote_what_it_saved(device, dense):
         ({"residual": torch.ones(2, 24)}, ValueError, r"the residual has shape \[2, 24\], which does not broadcast"),
         ({"residual": torch.ones(3, 24).bfloat16()}, TypeError, "the residual is bfloat16"),
         ({"activation": "tanh"}, ValueError, "the activation is 'tanh', but must be one of"),
-        ({"out_dtype": torch.int8}, TypeError, "the output's type is int8"),
+        ({"out_dtype": torch.int32}, TypeError, "the output's type is int32"),
         ({"out": torch.ones(3, 23)}, ValueError, r"the output has shape \[3, 23\], but must be \[3, 24\]"),
         ({"out": torch.ones(3, 24, device="meta")}, ValueError, "out is on meta"),
         ({"out": torch.ones(3, 24), "out_dtype": torch.float16}, TypeError, "out is float32, but must be float16"),

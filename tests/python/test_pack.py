@@ -62,7 +62,7 @@ def test_a_weight_that_is_not_pruned_is_refused(device):
             ValueError,
             "'1:4', but must be 'auto', '2:4', 'block', 'unstructured' or",
         ),
-        (torch.zeros(4, 4), {"pattern": "2:4", "dtype": torch.int8}, TypeError, "dtype is int8, .*needs blocks"),
+        (torch.zeros(4, 4), {"pattern": "2:4", "dtype": torch.uint8}, TypeError, "dtype is uint8, but must be"),
         (torch.zeros(4, 4), {"dtype": "float16"}, TypeError, "dtype is 'float16', but must be torch.float32"),
         (torch.zeros(4, 4), {"activations": torch.int8}, ValueError, "activations= goes with 8-bit"),
         (torch.zeros(4, 4), {"scale": torch.ones(4)}, ValueError, "scale= goes with 8-bit"),

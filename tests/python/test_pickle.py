@@ -99,7 +99,7 @@ def test_version_1_still_loads(device):
 @pytest.mark.parametrize(
     ("changes", "error", "message"),
     [
-        ({"version": 4}, ValueError, "format version 4, but this nullskip reads versions 1 to 3; upgrade"),
+        ({"version": 5}, ValueError, "format version 5, but this nullskip reads versions 1 to 4; upgrade"),
         ({"pattern": "1:4"}, ValueError, "unknown pattern '1:4'"),
         ({"transposed": None}, ValueError, "its 'transposed' is missing or no bool"),
         ({"storage_dtype": torch.int64}, TypeError, "storage type is int64"),

@@ -133,7 +133,8 @@ def mixed_model(device):
         ({"pattern": "block:16"}, ["block:16", "block:16", None, None], "only 0% of its blocks are empty"),
         ({"pattern": "block:8x7"}, ["block:8x7", "block:8x7", None, None], "of its blocks are empty"),
         ({"pattern": "unstructured"}, ["unstructured"] * 3 + [None], ""),
-        ({"dtype": torch.int8}, ["block:16", "block:16x32", None, None], "it fits 2:4"),
+        ({"dtype": torch.int8}, ["block:16", "block:16x32", "2:4", None], ""),
+        ({"dtype": torch.float8_e4m3fn}, ["block:16", "block:16x32", "2:4", None], ""),
     ],
 )
 def test_each_layer_gets_the_pattern_that_it_fits(device, options, expected, reason):
@@ -410,7 +411,7 @@ def test_a_failure_gives_any_pattern_its_exact_values_back(device, before_packin
         ({"model": torch.ones(4, 4)}, TypeError, "sparsify: the model is a Tensor"),
         ({"pattern": "double"}, ValueError, "sparsify: the pattern is 'double'"),
         ({"pattern": "block:0"}, ValueError, "sparsify: the pattern is 'block:0'"),
-        ({"pattern": "2:4", "dtype": torch.int8}, TypeError, "sparsify: dtype is int8"),
+        ({"pattern": "2:4", "dtype": torch.uint8}, TypeError, "sparsify: dtype is uint8"),
         ({"dtype": torch.int8, "activations": torch.float16}, TypeError, "sparsify: activations is float16"),
         ({"activations": torch.int8}, ValueError, "sparsify: activations="),
         ({"filter": "0"}, TypeError, "sparsify: the filter is '0'"),

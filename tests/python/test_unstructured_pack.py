@@ -119,10 +119,10 @@ def test_auto_takes_unstructured_only_for_what_fits_nothing_else(device, sparse)
 
     nearly = pruned(64, 64)
     nearly[17, 8:12] = 1
-    assert found(pruned(64, 64)) == found(torch.eye(64)) == "2:4"
-    assert found(in_blocks(70, 70)) == found(in_blocks(70, 70), dtype=INT8) == "block:16"
-    assert found(nearly) == found(integers(20, 20)) == found(pruned(64, 64), dtype=INT8) == "unstructured"
-    assert found(pruned(64, 64), dtype=E4M3) == found(in_blocks(64, 64), dtype=E4M3) == "unstructured"
+    for dtype in (None, INT8, E4M3):
+        assert found(pruned(64, 64), dtype=dtype) == found(torch.eye(64), dtype=dtype) == "2:4"
+        assert found(in_blocks(70, 70), dtype=dtype) == "block:16"
+        assert found(nearly, dtype=dtype) == found(integers(20, 20), dtype=dtype) == "unstructured"
 
 
 def test_blocks_of_a_sparse_tensor_pack_unstructured(device):
@@ -181,9 +181,8 @@ def test_ready_codes_are_stored_as_they_are(device, storage, layout):
 @pytest.mark.parametrize(
     ("weight", "options", "error", "message"),
     [
-        (torch.eye(4), {"dtype": INT8, "activations": INT8}, ValueError, "activations= needs int8 in blocks"),
-        (torch.eye(4), {"pattern": "auto", "dtype": E4M3, "activations": INT8}, ValueError, "needs int8 in blocks"),
-        (torch.eye(4), {"pattern": "2:4", "dtype": E4M3}, TypeError, "float8_e4m3fn needs 'unstructured'"),
+        (torch.eye(4), {"dtype": INT8, "activations": INT8}, ValueError, "activations= needs 2:4 or blocks"),
+        (torch.eye(4), {"dtype": E4M3, "fast_accum": True}, ValueError, "fast_accum= needs 2:4 or blocks"),
         (torch.eye(4), {"dtype": torch.float8_e5m2}, TypeError, "dtype is float8_e5m2, but must be"),
         (torch.eye(4).to(E4M3), {"dtype": INT8}, TypeError, "float8_e4m3fn codes are stored as they are"),
         (torch.eye(4).to(E4M3), {"scale": math.inf}, ValueError, "scale of row 0 is not finite"),
