@@ -53,14 +53,20 @@ target_compile_options(nullskip_settings INTERFACE
 target_link_libraries(nullskip_settings INTERFACE Threads::Threads ${CMAKE_DL_LIBS})
 
 add_library(nullskip_objects OBJECT
+  src/core/dispatcher.cpp
   src/core/message.cpp
   src/core/planner.cpp
+  src/core/race.cpp
   src/core/threads.cpp
+  src/core/tuning_file.cpp
+  src/core/tuning_key.cpp
+  src/core/tuning_table.cpp
   src/formats/block.cpp
   src/formats/block_index.cpp
   src/formats/block_order.cpp
   src/formats/block_reference.cpp
   src/formats/block_survey.cpp
+  src/formats/dense_row.cpp
   src/formats/semi.cpp
   src/formats/unstructured_checks.cpp
   src/formats/unstructured_index.cpp
@@ -71,15 +77,19 @@ add_library(nullskip_objects OBJECT
   src/api/convert.cpp
   src/api/double.cpp
   src/api/info.cpp
+  src/api/kernel_track.cpp
   src/api/last_error.cpp
   src/api/launcher.cpp
   src/api/linear.cpp
   src/api/mlp.cpp
   src/api/owning.cpp
   src/api/quantize.cpp
+  src/api/rig.cpp
   src/api/semi.cpp
+  src/api/spot_check.cpp
   src/api/survey.cpp
   src/api/together.cpp
+  src/api/tuner.cpp
   src/api/unstructured.cpp
   src/api/unstructured_calls.cpp)
 target_link_libraries(nullskip_objects PUBLIC nullskip_settings)
@@ -100,7 +110,8 @@ add_library(nullskip SHARED
   src/torch/products.cpp
   src/torch/stable_abi.cpp
   src/torch/tensor.cpp
-  src/torch/terms.cpp)
+  src/torch/terms.cpp
+  src/torch/tune.cpp)
 target_include_directories(nullskip PUBLIC include)
 target_compile_features(nullskip PUBLIC cxx_std_20)
 target_link_libraries(nullskip PRIVATE nullskip_objects)

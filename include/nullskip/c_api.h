@@ -194,6 +194,9 @@ NULLSKIP_API nullskip_status nullskip_linear(const nullskip_matrix* x, const nul
                                              const nullskip_context* context);
 NULLSKIP_API nullskip_status nullskip_quantize(const nullskip_matrix* x, const nullskip_matrix* codes,
                                                const nullskip_matrix* scales, const nullskip_context* context);
+NULLSKIP_API nullskip_status nullskip_tune(const nullskip_weight* weight, int32_t dtype, int64_t tokens,
+                                           const nullskip_context* context, const char** kernel, double* us,
+                                           double* untuned_us);
 
 #ifdef __cplusplus
 }

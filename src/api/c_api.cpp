@@ -2,6 +2,7 @@
 #include "nullskip/c_api.h"
 
 #include <algorithm>
+#include <tuple>
 
 #include "api/c_arguments.h"
 #include "api/kernel_table.h"
@@ -214,5 +215,15 @@ nullskip_status nullskip_quantize(const nullskip_matrix* x, const nullskip_matri
                                   const nullskip_context* context) {
   return guarded("quantize", [&](const Arguments& in) {
     nullskip::quantize(in.matrix(x), in.matrix(codes), in.matrix(scales), in.context(context));
+  });
+}
+
+nullskip_status nullskip_tune(const nullskip_weight* weight, int32_t dtype, int64_t tokens,
+                              const nullskip_context* context, const char** kernel, double* us, double* untuned_us) {
+  return guarded("tune", [&](const Arguments& in) {
+    auto results = std::tie(in.required(kernel), in.required(us), in.required(untuned_us));
+    const nullskip::Tuning tuning =
+        nullskip::tune(in.weight(weight), static_cast<nullskip::DType>(dtype), tokens, in.context(context));
+    results = std::tie(tuning.kernel, tuning.us, tuning.untuned_us);
   });
 }

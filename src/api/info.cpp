@@ -3,6 +3,7 @@
 #include "api/kernel_table.h"
 #include "core/message.h"
 #include "cpu/backend.h"
+#include "cpu/processor.h"
 #include "cuda/backend.h"
 
 namespace nullskip {
@@ -16,6 +17,14 @@ KernelTable kernel_table() {
     return rows;
   }();
   return table;
+}
+
+Dispatcher& main_dispatcher() {
+  // Never destroyed, since other threads may still be calling at exit.
+  static auto* const dispatcher = new Dispatcher(kernel_table(), [](Device device) {
+    return device.kind == DeviceKind::cuda ? cuda::hardware_name(device.index) : cpu::processor_name();
+  });
+  return *dispatcher;
 }
 
 const char* version() { return NULLSKIP_VERSION; }

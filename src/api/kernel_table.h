@@ -1,10 +1,13 @@
 #pragma once
 
-#include "core/planner.h"
+#include "core/dispatcher.h"
 
 namespace nullskip {
 
 // Every kernel of this build: the rows that each backend lists.
 KernelTable kernel_table();
+
+// Over that table, and with the user's tuning.
+Dispatcher& main_dispatcher();
 
 }  // namespace nullskip

@@ -52,29 +52,35 @@ struct Surrounded {
 
 Problem kernel_problem(const Problem& checked) { return is_bare(checked) ? checked : Surrounded(checked).problem; }
 
-Launcher::Launcher(const Problem& checked, KernelTable table) : bare_(is_bare(checked)) {
+Launcher::Launcher(const Problem& checked, Dispatcher& dispatcher) : bare_(is_bare(checked)) {
   if (bare_) {
-    choose_for(checked, table);
+    choose_for(checked, dispatcher);
   } else {
     const Surrounded surrounded(checked);
-    choose_for(surrounded.problem, table);
+    choose_for(surrounded.problem, dispatcher);
     workspace_bytes_ += surrounded.scratch.bytes();
   }
 }
 
-void Launcher::choose_for(const Problem& problem, KernelTable table) {
-  kernel_ = &choose(table, problem);
-  workspace_bytes_ = kernel_->workspace_bytes(problem);
+void Launcher::choose_for(const Problem& problem, Dispatcher& dispatcher) {
+  decision_ = dispatcher.decide(problem);
+  workspace_bytes_ = decision_.choice.workspace_bytes(problem);
+}
+
+void Launcher::drop_tuning(const Problem& checked) {
+  if (decision_.is_untuned()) return;
+  decision_.choice = {decision_.untuned};
+  workspace_bytes_ = decision_.choice.workspace_bytes(checked);
 }
 
 void Launcher::launch(const Problem& checked, const Context& context) const {
   if (checked.tokens() == 0 || checked.out() == 0) return;
   const Runner run(checked.device(), context);
-  if (bare_) return kernel_->launch(checked, context);
+  if (bare_) return decision_.choice.launch(checked, context);
 
   const auto [scratch, problem, codes, scales, finish] = Surrounded(checked, context.workspace.data());
   if (codes.data != nullptr) launch_quantize(checked.x, codes, transposed(scales), context);
-  kernel_->launch(problem, scratch.rest(context));
+  decision_.choice.launch(problem, scratch.rest(context));
   if (finish.sums.data != nullptr) run(finish);
 }
 

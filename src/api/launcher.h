@@ -17,20 +17,23 @@ Problem kernel_problem(const Problem& checked);
 class Launcher {
  public:
   Launcher() = default;
-  explicit Launcher(const Problem& checked, KernelTable table = kernel_table());
+  explicit Launcher(const Problem& checked, Dispatcher& dispatcher = main_dispatcher());
 
-  [[nodiscard]] Plan plan() const { return {kernel_->name, workspace_bytes_}; }
+  [[nodiscard]] Plan plan() const { return {decision_.choice.kernel->name, workspace_bytes_}; }
 
-  // The kernel, if no pass surrounds it. Otherwise null.
-  [[nodiscard]] const Kernel* bare_kernel() const { return bare_ ? kernel_ : nullptr; }
+  // The kernel that would run without tuning, if no pass surrounds it. Otherwise null.
+  [[nodiscard]] const Kernel* untuned_bare_kernel() const { return bare_ ? decision_.untuned : nullptr; }
+
+  // Goes back to that kernel, which is not null. `checked` is the call that was planned.
+  void drop_tuning(const Problem& checked);
 
   // `checked` is the call that was planned, with its real addresses.
   void launch(const Problem& checked, const Context& context) const;
 
  private:
-  void choose_for(const Problem& problem, KernelTable table);
+  void choose_for(const Problem& problem, Dispatcher& dispatcher);
 
-  const Kernel* kernel_ = nullptr;
+  Decision decision_;
   bool bare_ = true;
   std::size_t workspace_bytes_ = 0;
 };

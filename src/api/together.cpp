@@ -32,9 +32,15 @@ void Together::add(const Factors& checked) {
 }
 
 void Together::plan(Round& round, const Problem& checked) {
-  round.problems.at(round.count) = checked;
-  round.launchers[round.count] = Launcher(checked, table_);
-  kernel_bytes_ = std::max(kernel_bytes_, round.launchers[round.count++].plan().workspace_bytes);
+  const std::size_t last = round.count;
+  round.problems.at(last) = checked;
+  round.launchers[last] = Launcher(checked, *dispatcher_);
+  ++round.count;
+  const bool shares = last > 0 && round.joins_previous(last);
+  for (std::size_t i = shares ? last - 1 : last; i <= last; ++i) {
+    if (shares) round.launchers[i].drop_tuning(round.problems[i]);
+    kernel_bytes_ = std::max(kernel_bytes_, round.launchers[i].plan().workspace_bytes);
+  }
 }
 
 const MutableMatrixView& Together::result(std::size_t product) const {
@@ -79,17 +85,19 @@ void Together::run(const Context& context) {
   seconds_.launch(rest);
 }
 
+bool Together::Round::joins_previous(std::size_t index) const {
+  const Kernel* kernel = launchers[index].untuned_bare_kernel();
+  const Problem& problem = problems[index];
+  const Problem& previous = problems[index - 1];
+  return kernel != nullptr && kernel->launch_together != nullptr &&
+         launchers[index - 1].untuned_bare_kernel() == kernel && problem.out() > 0 &&
+         problem.x.dtype == previous.x.dtype && problem.weight.format.dtype == previous.weight.format.dtype;
+}
+
 // How many problems, from `first` on, one launch can take.
 std::size_t Together::Round::sharing(std::size_t first) const {
-  const Kernel* kernel = launchers[first].bare_kernel();
-  if (kernel == nullptr || kernel->launch_together == nullptr) return 1;
-  const auto agrees = [&](std::size_t i) {
-    return launchers[i].bare_kernel() == kernel && problems[i].out() > 0 &&
-           problems[i].x.dtype == problems[first].x.dtype &&
-           problems[i].weight.format.dtype == problems[first].weight.format.dtype;
-  };
   std::size_t end = first + 1;
-  while (end < count && agrees(end)) ++end;
+  while (end < count && joins_previous(end)) ++end;
   return end - first;
 }
 
@@ -102,7 +110,7 @@ void Together::Round::launch(const Context& context) const {
       launchers[first].launch(problems[first], context);
     } else {
       const Runner on_device(problems[first].device(), context);
-      launchers[first].bare_kernel()->launch_together(std::span(problems).subspan(first, taken), context);
+      launchers[first].untuned_bare_kernel()->launch_together(std::span(problems).subspan(first, taken), context);
     }
   }
 }

@@ -1,5 +1,7 @@
 // A few products that do not depend on one another, such as the layers that share an input, in as few launches as their
 // kernels allow. Each is a plain product or a double one. All have the same device and the same number of tokens.
+//
+// Tuning times a layer alone, which says little about a shared launch. So products that share one ignore it.
 #pragma once
 
 #include <array>
@@ -18,7 +20,7 @@ struct Factors {
 
 class Together {
  public:
-  explicit Together(KernelTable table = kernel_table()) : table_(table) {}
+  explicit Together(Dispatcher& dispatcher = main_dispatcher()) : dispatcher_(&dispatcher) {}
 
   // Both plan a checked product. There is room for kMostTogether.
   void add(const Problem& checked);
@@ -39,6 +41,7 @@ class Together {
     std::size_t count = 0;
 
     [[nodiscard]] const char* last_kernel() const { return launchers[count - 1].plan().kernel; }
+    [[nodiscard]] bool joins_previous(std::size_t index) const;
     [[nodiscard]] std::size_t sharing(std::size_t first) const;
     void launch(const Context& context) const;
   };
@@ -47,7 +50,7 @@ class Together {
   [[nodiscard]] const MutableMatrixView& result(std::size_t product) const;
   void check_memory(const Context& context) const;
 
-  KernelTable table_;
+  Dispatcher* dispatcher_;
   Round firsts_;
   Round seconds_;
   std::array<std::optional<std::size_t>, kMostTogether> second_of_;  // each product's place in seconds_

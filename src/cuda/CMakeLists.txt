@@ -7,7 +7,8 @@ set(portable_sources quantize.cu sweep.cu block/plain.cu semi/plain.cu
 
 # nvcc compiles each file for its own architectures: wgmma exists only in sm_90a, and the rest runs on 8.0 and later.
 add_library(nullskip_cuda STATIC
-  device.cpp kernels.cpp schedule.cpp tensor_map.cpp unstructured/expand.cpp ${portable_sources} ${hopper_sources})
+  device.cpp kernels.cpp schedule.cpp stopwatch.cpp tensor_map.cpp unstructured/expand.cpp
+  ${portable_sources} ${hopper_sources})
 set_target_properties(nullskip_cuda PROPERTIES
   CUDA_ARCHITECTURES OFF CUDA_STANDARD 20 CUDA_VISIBILITY_PRESET hidden CUDA_RUNTIME_LIBRARY Static)
 set_source_files_properties(${hopper_sources} PROPERTIES COMPILE_OPTIONS "-gencode=arch=compute_90a,code=sm_90a")

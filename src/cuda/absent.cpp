@@ -1,6 +1,7 @@
 // The CUDA backend of a build without CUDA. check_device refuses every call before it reaches the rest.
 #include "core/message.h"
 #include "cuda/backend.h"
+#include "cuda/stopwatch.h"
 #include "formats/block.h"
 #include "formats/block_survey.h"
 #include "formats/finish.h"
@@ -22,6 +23,7 @@ KernelTable kernels() { return {}; }
 BackendInfo describe() { return {false, "", kReason}; }
 
 void check_device(const char* operation, int /*device*/) { fail(Status::unsupported, operation, kReason); }
+const char* hardware_name(int /*device*/) { refuse(); }
 
 DeviceGuard::DeviceGuard(int /*device*/) { refuse(); }
 DeviceGuard::~DeviceGuard() {}  // NOLINT(modernize-use-equals-default): trivial only in this build
@@ -37,6 +39,10 @@ void quantize(const MatrixView& /*x*/, const MutableMatrixView& /*codes*/, const
               const Context& /*context*/) {
   refuse();
 }
+
+bool is_capturing(void* /*stream*/) { refuse(); }
+Graph capture(void* /*stream*/, const std::function<void(void*)>& /*work*/) { refuse(); }
+std::vector<double> replay_us(std::span<const Graph> /*graphs*/, void* /*stream*/) { refuse(); }
 
 template <class Sweep>
 Fault run(const Sweep& /*sweep*/, const Context& /*context*/) {

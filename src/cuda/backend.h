@@ -15,6 +15,9 @@ BackendInfo describe();
 // Refuses a device that does not exist, or that this build cannot run on.
 void check_device(const char* operation, int device);
 
+// Its name, capability and multiprocessors. `device` has passed check_device.
+const char* hardware_name(int device);
+
 // Makes a device current for a scope. It restores the thread's context, not its device, since choosing a device
 // that the caller never used would create a context there.
 class DeviceGuard {

@@ -15,6 +15,7 @@ constexpr int kOldestCapability = 80;
 
 struct Machine {
   std::vector<DeviceInfo> devices;
+  std::vector<std::string> hardware_names;
   std::string version;
   std::string detail;  // the devices, or why there are none
   bool usable = false;
@@ -43,6 +44,9 @@ Machine survey() {
     const DeviceInfo device{properties.major * 10 + properties.minor, properties.multiProcessorCount,
                             static_cast<int>(properties.sharedMemPerBlockOptin)};
     machine.devices.push_back(device);
+    machine.hardware_names.push_back(std::string(properties.name) + ", capability " +
+                                     dotted(properties.major, properties.minor) + ", multiprocessors " +
+                                     std::to_string(device.multiprocessors));
     machine.usable = machine.usable || device.capability >= kOldestCapability;
     machine.detail.append(index == 0 ? "" : "; ").append(properties.name).append(", compute capability ");
     machine.detail.append(dotted(properties.major, properties.minor));
@@ -76,6 +80,8 @@ void check(cudaError_t status, const char* action) {
 }
 
 const DeviceInfo& device_info(int device) { return machine().devices[static_cast<std::size_t>(device)]; }
+
+const char* hardware_name(int device) { return machine().hardware_names[static_cast<std::size_t>(device)].c_str(); }
 
 BackendInfo describe() { return {machine().usable, machine().version.c_str(), machine().detail.c_str()}; }
 

@@ -17,6 +17,7 @@ class Borrowed {
 
  private:
   static TensorHandle borrow(const MatrixView& view, std::int64_t dimensions) {
+    static const std::int32_t cpu = abi_constant("aoti_torch_device_type_cpu");
     static const std::int32_t cuda = abi_constant("aoti_torch_device_type_cuda");
     static const std::int32_t float32 = abi_constant("aoti_torch_dtype_float32");
     static const std::int32_t float16 = abi_constant("aoti_torch_dtype_float16");
@@ -27,9 +28,11 @@ class Borrowed {
     const std::int64_t sizes[] = {view.rows, view.cols};
     const std::int64_t strides[] = {view.row_stride, view.col_stride};
     const std::int64_t first = 2 - dimensions;
+    const bool on_gpu = view.device.kind == DeviceKind::cuda;
     TensorHandle handle = nullptr;
     if (abi().aoti_torch_create_tensor_from_blob(const_cast<void*>(view.data), dimensions, sizes + first,
-                                                 strides + first, 0, dtype, cuda, view.device.index, &handle) != 0) {
+                                                 strides + first, 0, dtype, on_gpu ? cuda : cpu,
+                                                 on_gpu ? view.device.index : -1, &handle) != 0) {
       fail(Status::internal_error, "linear", "PyTorch refused to make a tensor of memory on ", view.device);
     }
     return handle;
@@ -62,12 +65,24 @@ void multiply(const MatrixView& x, const MatrixView& weight, const MatrixView& b
   }
 }
 
+void multiply_on_cpu(const MatrixView& x, const MatrixView& weight, const MatrixView& /*bias*/, float /*factor*/,
+                     const MutableMatrixView& y) {
+  if (abi().aoti_torch_cpu_mm_out(Borrowed(y).handle(), Borrowed(x).handle(), Borrowed(transposed(weight)).handle()) !=
+      0) {
+    fail(Status::device_error, "tune", "PyTorch's dense product failed on ", y.device);
+  }
+}
+
 }  // namespace
 
 DenseProduct dense_product(Device device) {
   const bool offered = device.kind == DeviceKind::cuda && abi().aoti_torch_cuda_addmm_out != nullptr &&
                        abi().aoti_torch_cuda_mm_out != nullptr;
   return offered ? multiply : nullptr;
+}
+
+DenseProduct plain_dense_product(Device device) {
+  return device.kind == DeviceKind::cpu ? multiply_on_cpu : dense_product(device);
 }
 
 }  // namespace nullskip::torch

@@ -8,4 +8,7 @@ namespace nullskip::torch {
 // Null on the CPU, and where the loaded torch offers none.
 DenseProduct dense_product(Device device);
 
+// For the tuner to time, also on the CPU. It takes no bias, and a factor of 1.
+DenseProduct plain_dense_product(Device device);
+
 }  // namespace nullskip::torch

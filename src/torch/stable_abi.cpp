@@ -41,6 +41,7 @@ StableAbi load() {
   NULLSKIP_RESOLVE(aoti_torch_delete_tensor_object);
   NULLSKIP_RESOLVE(torch_parallel_for);
   NULLSKIP_RESOLVE(torch_get_num_threads);
+  NULLSKIP_RESOLVE(aoti_torch_cpu_mm_out);
 #undef NULLSKIP_RESOLVE
 #define NULLSKIP_FIND(name) table.name = reinterpret_cast<decltype(table.name)>(find("libtorch_cuda.so", #name))
   NULLSKIP_FIND(aoti_torch_get_current_cuda_stream);

@@ -45,6 +45,7 @@ struct StableAbi {
   std::int32_t (*torch_parallel_for)(std::int64_t begin, std::int64_t end, std::int64_t grain,
                                      void (*body)(std::int64_t, std::int64_t, void*), void* closure);
   std::int32_t (*torch_get_num_threads)(std::uint32_t* count);
+  std::int32_t (*aoti_torch_cpu_mm_out)(TensorHandle out, TensorHandle left, TensorHandle right);
 
   // The rest are null in a torch without CUDA.
   std::int32_t (*aoti_torch_get_current_cuda_stream)(std::int32_t device, void** stream);

@@ -10,8 +10,10 @@ add_executable(nullskip_tests
   block_survey_test.cpp
   c_api_cases.c
   c_api_test.cpp
+  cache_folder.cpp
   check_test.cpp
   codes_test.cpp
+  dispatcher_test.cpp
   double_test.cpp
   format_test.cpp
   int8_test.cpp
@@ -20,10 +22,13 @@ add_executable(nullskip_tests
   owning_test.cpp
   planner_test.cpp
   quantize_test.cpp
+  race_test.cpp
   scalar_test.cpp
   support.cpp
   threads_test.cpp
   together_test.cpp
+  tuner_test.cpp
+  tuning_file_test.cpp
   unstructured_format_test.cpp
   unstructured_input_test.cpp
   unstructured_kernel_test.cpp

@@ -22,11 +22,12 @@ struct Member {
 // Layers of integers on one x, each with a bias and a residual that lies in its y.
 class Layers {
  public:
-  Layers(Device device, std::int64_t tokens, const std::vector<Member>& members, KernelTable table = kernel_table())
+  Layers(Device device, std::int64_t tokens, const std::vector<Member>& members,
+         Dispatcher& dispatcher = main_dispatcher())
       : device_(device),
         host_x_(Matrix(tokens, kIn, DType::float16).integers(0)),
         x_(device, host_x_),
-        together_(table) {
+        together_(dispatcher) {
     for (const Member& member : members) add(member);
   }
 
@@ -123,7 +124,8 @@ std::string launches_of(const std::vector<Member>& members, std::int64_t tokens 
   static constexpr Kernel kAlone = noting(Pattern::semi, false);
   static constexpr const Kernel* kTable[] = {&kSharing, &kAlone};
   launches.clear();
-  Layers({}, tokens, members, kTable).run();
+  Dispatcher dispatcher(kTable);
+  Layers({}, tokens, members, dispatcher).run();
   return launches;
 }
 

@@ -70,7 +70,8 @@ class UnstructuredKernels : public testing::TestWithParam<Device> {
     int kernels = 0;
     for (const Kernel* kernel : unstructured_kernels(device)) {
       if (assess(*kernel, problem).refusal != nullptr) continue;
-      const Launcher launcher(problem, {&kernel, 1});
+      Dispatcher only_this({&kernel, 1});
+      const Launcher launcher(problem, only_this);
       y.write(residual.bytes());
       with_workspace(device, launcher.plan().workspace_bytes,
                      [&](const Context& context) { launcher.launch(problem, context); });

@@ -13,6 +13,7 @@ SOURCES = Path(__file__).parents[2] / "src"
 PREAMBLE = """
 #include <type_traits>
 #include <torch/csrc/inductor/aoti_torch/c/shim.h>
+#include <torch/csrc/inductor/aoti_torch/generated/c_shim_cpu.h>
 #include <torch/csrc/inductor/aoti_torch/generated/c_shim_cuda.h>
 #include <torch/csrc/stable/c/shim.h>
 #include "torch/stable_abi.h"
