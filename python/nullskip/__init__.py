@@ -14,6 +14,7 @@ from nullskip._pickle import _restore_weight  # noqa: F401
 from nullskip._prune import prune
 from nullskip._quantize import quantize
 from nullskip._sparsify import sparsify
+from nullskip._tune import tune
 from nullskip._weight import SparseWeight, register_op
 
 __version__ = _native.version()
@@ -30,4 +31,5 @@ __all__ = [
     "read_matrix",
     "register_op",
     "sparsify",
+    "tune",
 ]

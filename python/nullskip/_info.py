@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+from collections.abc import Iterable
 from ctypes import byref, c_char_p, c_float, c_int32, c_size_t
 from dataclasses import dataclass
 from itertools import groupby
@@ -21,6 +22,16 @@ from nullskip._weight import SparseWeight
 _FRESH_ADDRESS = 1 << 60
 
 _THEN = " + "
+
+FACTORS: dict[int, tuple[str | None, ...]] = {1: (None,), 2: ("b", "a")}  # by a weight's number of parts
+
+# In the order of src/core/dispatcher.h.
+_REASONS = (
+    "lowest estimate",
+    "forced by NULLSKIP_KERNEL",
+    "tuned",
+    "lowest estimate, since the tuned kernel does not suit this call",
+)
 
 
 @dataclass(frozen=True)
@@ -45,6 +56,14 @@ class Candidate:
     estimated_us: float | None
     refusal: str | None
     factor: str | None = None  # "b" or "a", of a double
+    measured_us: float | None = None  # at its best settings, if it ran in the tuning that decides this call
+
+
+def _standing(row: Candidate) -> str:
+    if row.refusal is not None:
+        return row.refusal
+    measured = "" if row.measured_us is None else f", measured at {row.measured_us:.1f} us"
+    return f"{row.estimated_us:.1f} us{measured}"
 
 
 @dataclass(frozen=True, repr=False)
@@ -52,17 +71,24 @@ class Explanation:
     kernel: str  # for a double, that of b and that of a, with " + " between them
     workspace_bytes: int
     candidates: tuple[Candidate, ...]
+    reason: str = _REASONS[0]  # for a double, two of them as in `kernel`
 
     def __repr__(self) -> str:
-        lines = [f"{self.kernel}, with a workspace of {self.workspace_bytes} bytes"]
+        lines = [f"{self.kernel}, with a workspace of {self.workspace_bytes} bytes: {self.reason}"]
         groups = groupby(self.candidates, lambda row: row.factor)
         for chosen, (factor, candidates) in zip(self.kernel.split(_THEN), groups, strict=True):
-            rows = [
-                ("*" if row.kernel == chosen else "", row.kernel, row.refusal or f"{row.estimated_us:.1f} us")
-                for row in candidates
-            ]
+            rows = [("*" if row.kernel == chosen else "", row.kernel, _standing(row)) for row in candidates]
             lines.append(table(("", f"kernel for {factor}" if factor else "kernel", "estimate, or why not"), rows))
         return "\n".join(lines)
+
+
+def joined(of_factors: Iterable[str]) -> str:
+    return _THEN.join(of_factors)
+
+
+def with_settings(text: str, stages: int, splits: int) -> str:
+    settings = ", ".join(f"{name}={value}" for name, value in (("stages", stages), ("splits", splits)) if value)
+    return f"{text} with {settings}" if settings else text
 
 
 def _text(string: c_char_p) -> str:
@@ -109,16 +135,17 @@ def _matrix(tensor: Tensor | None, *, written: bool = False) -> Any:
     return ctypes.pointer(matrix)
 
 
-def _weight(packed: Tensor, form: Format) -> _native.Weight:
+def weight_struct(packed: Tensor, form: Format) -> _native.Weight:
     weight = form.as_struct(*_storage.stored(packed, form))
-    weight.data, weight.bytes, weight.device = packed.data_ptr(), _storage.size(packed, form), _device(packed)
+    whole = _storage.whole(packed, form)
+    weight.data, weight.bytes, weight.device = whole.data_ptr(), whole.numel(), _device(packed)
     return weight
 
 
 def _call(problem: Problem, out: Tensor | None) -> tuple[Any, ...]:
     """The leading arguments of nullskip_torch_explain, which reads none of the memory that they point to."""
     x, parts, bias, residual, activation, out_dtype, x_scale, out_scale = problem
-    weight, *rest = (_weight(*part) for part in parts)
+    weight, *rest = (weight_struct(*part) for part in parts)
     tokens, features = math.prod(x.shape[:-1]), parts[-1][1].out_features
     fresh = _native.Matrix(_FRESH_ADDRESS, DTYPE_CODES[out_dtype], tokens, features, weight.device, features, 1)
     epilogue = _native.Epilogue(ctypes.sizeof(_native.Epilogue), _matrix(bias), activation, _matrix(residual))
@@ -127,6 +154,12 @@ def _call(problem: Problem, out: Tensor | None) -> tuple[Any, ...]:
     context = _native.Context(ctypes.sizeof(_native.Context), threads=torch.get_num_threads())
     y = byref(fresh) if out is None else _matrix(out, written=True)
     return _matrix(x), byref(weight), y, byref(epilogue), byref(context), byref(rest[0]) if rest else None
+
+
+def _candidate(row: _native.CandidateRow, factor: str | None) -> Candidate:
+    if row.refusal:
+        return Candidate(row.kernel.decode(), None, row.refusal.decode(), factor)
+    return Candidate(row.kernel.decode(), row.estimated_us, None, factor, _native.known(row.measured_us))
 
 
 def explain(
@@ -141,18 +174,17 @@ def explain(
     out_scale: float | None = None,
     out: Tensor | None = None,
 ) -> Explanation:
-    """The kernel that `linear` takes for these arguments, and each kernel's estimate or refusal. None of them runs."""
+    """The kernel that `linear` takes for these arguments and why, with each kernel's time or refusal. None runs."""
     check_weight("explain", w)
     arguments = _call(settle("explain", x, w, bias, activation, residual, out_dtype, out, x_scale, out_scale), out)
-    factors, shift = ((None,), 0) if w._factors is None else (("b", "a"), _storage.read_shift(w._shift))
+    factors, shift = FACTORS[len(w._parts())], 0 if w._factors is None else _storage.read_shift(w._shift)
     count = library.nullskip_kernel_count()
-    chosen, workspace, rows = (c_char_p * 2)(), c_size_t(), (_native.Candidate * (2 * count))()
-    check(library.nullskip_torch_explain(*arguments, shift, chosen, byref(workspace), rows))
-    candidates = tuple(
-        Candidate(row.kernel.decode(), None, row.refusal.decode(), factor)
-        if row.refusal
-        else Candidate(row.kernel.decode(), row.estimated_us, None, factor)
-        for index, factor in enumerate(factors)
-        for row in rows[index * count : (index + 1) * count]
+    verdicts, rows = (_native.Verdict * len(factors))(), (_native.CandidateRow * (len(factors) * count))()
+    workspace = c_size_t()
+    check(library.nullskip_torch_explain(*arguments, shift, verdicts, byref(workspace), rows))
+    return Explanation(
+        joined(verdict.kernel.decode() for verdict in verdicts),
+        workspace.value,
+        tuple(_candidate(row, factors[index // count]) for index, row in enumerate(rows)),
+        joined(with_settings(_REASONS[verdict.reason], verdict.stages, verdict.splits) for verdict in verdicts),
     )
-    return Explanation(_THEN.join(name.decode() for name in chosen if name), workspace.value, candidates)

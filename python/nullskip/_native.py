@@ -1,6 +1,7 @@
 """libnullskip.so through its C ABI (include/nullskip/c_api.h), and its refusals as Python exceptions."""
 
 import ctypes
+import math
 import sys
 from ctypes import POINTER, c_char_p, c_double, c_float, c_int32, c_int64, c_size_t, c_void_p
 from pathlib import Path
@@ -68,8 +69,13 @@ class Context(ctypes.Structure):
     )
 
 
-class Candidate(ctypes.Structure):
-    _fields_ = (("kernel", c_char_p), ("refusal", c_char_p), ("estimated_us", c_double))
+# These two are src/torch/explain.cpp's.
+class Verdict(ctypes.Structure):
+    _fields_ = (("kernel", c_char_p), ("reason", c_int32), ("stages", c_int32), ("splits", c_int32))
+
+
+class CandidateRow(ctypes.Structure):
+    _fields_ = (("kernel", c_char_p), ("refusal", c_char_p), ("estimated_us", c_double), ("measured_us", c_double))
 
 
 def _load() -> ctypes.CDLL:
@@ -107,6 +113,11 @@ def reraise_refusal(error: RuntimeError) -> None:
     # The status may be left over from an earlier refusal inside a compiled graph, where nothing takes it.
     if kind is not None and message in str(error):
         raise kind(message) from None
+
+
+def known(us: float) -> float | None:
+    """The library gives NaN for a time that it does not have."""
+    return None if math.isnan(us) else us
 
 
 def version() -> str:

@@ -1,3 +1,4 @@
+import itertools
 import os
 
 import pytest
@@ -17,8 +18,25 @@ def cuda(request):
     return request.param
 
 
+def pytest_configure():
+    """Whatever runs outside a test finds no tuning table, and can save none."""
+    os.environ["NULLSKIP_CACHE_DIR"] = os.devnull
+
+
+_CACHE_NUMBERS = itertools.count()
+
+
+@pytest.fixture
+def cache(tmp_path_factory):
+    """The folder of this test's own tuning table. It does not exist yet."""
+    folder = tmp_path_factory.getbasetemp() / "caches" / str(next(_CACHE_NUMBERS))
+    os.environ["NULLSKIP_CACHE_DIR"] = str(folder)
+    yield folder
+    os.environ["NULLSKIP_CACHE_DIR"] = os.devnull
+
+
 @pytest.fixture(autouse=True)
-def isolated():
+def isolated(cache):
     """Each test starts from one seed and with no kernel forced, whatever the shell or an earlier test has set."""
     torch.manual_seed(0)
     os.environ.pop("NULLSKIP_KERNEL", None)
