@@ -17,6 +17,7 @@ import nullskip as ns
 from front_end import assert_near, assert_same, in_blocks, integers, mlp, pruned, scattered, sparse_and_dense, traced
 from nullskip import _tune, _tuner, cli
 
+E4M3 = torch.float8_e4m3fn
 WEIGHTS = {
     "2:4": lambda *where: ns.pack(pruned(96, 128, *where), "2:4"),
     "block": lambda *where: ns.pack(in_blocks(96, 128, (32, 32), *where), "block:32"),
@@ -83,6 +84,25 @@ def test_each_pattern_is_tuned_and_stays_right(device, kind):
         assert row.kernel in str(report)
     with pytest.raises(FrozenInstanceError):
         report.rows[0].tokens = 2
+
+
+@pytest.mark.parametrize("pattern", ["2:4", "block:64"])
+@pytest.mark.parametrize(
+    ("dtype", "activations", "fast_accum"),
+    [
+        (torch.int8, None, False),
+        (torch.int8, torch.int8, False),
+        (E4M3, None, False),
+        (E4M3, E4M3, False),
+        (E4M3, E4M3, True),
+    ],
+)
+def test_the_check_allows_for_the_rounding_of_long_8_bit_sums(device, pattern, dtype, activations, fast_accum):
+    matrix = ns.prune(torch.randn(128, 8192, device=device).bfloat16(), pattern, None if pattern == "2:4" else 0.5)
+    w = ns.pack(matrix, pattern, dtype=dtype, activations=activations, fast_accum=fast_accum)
+    trials = [trial for tokens in (1, 33) for trial in _tuner.survey(w, tokens)]
+    assert trials
+    assert [trial for trial in trials if trial.us is None] == []
 
 
 def test_explain_tells_why_and_what_was_measured(device, monkeypatch):
