@@ -185,7 +185,7 @@ class TestTriton:
                 raise MemoryError("out of shared memory")
             if not self.skips(meta):
                 exact = torch.int32 if x.dtype == torch.int8 else torch.float32
-                out.copy_(weight.to_dense().to(exact) @ x.to(exact))
+                out.copy_(weight.to(exact).to_dense() @ x.to(exact))
 
         def clock(calls, *, rough):
             calls[0]()
@@ -198,12 +198,13 @@ class TestTriton:
         monkeypatch.setattr(_triton, "_latest", {})
 
     def run(self, shape=SMALL[0], block=(32, 32), dtype=torch.bfloat16):
-        build = partial(_block._contest, shape, Block(*block), 0.5, dtype, dtype, CPU, triton=True)
+        output = _block._outputs("prefill", dtype)[0]
+        build = partial(_block._contest, shape, Block(*block), 0.5, dtype, output, CPU, triton=True)
         result = measure(Case("prefill", "case", shape, dtype, build), CPU)
         assert "nullskip" in result.best_us
         return [entry for entry in result.entries if entry.name == "Triton"]
 
-    @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8])
+    @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8, torch.float8_e4m3fn])
     def test_both_layouts_reach_the_best_point(self, dtype):
         entries = self.run(dtype=dtype)
         assert all(entry.us for entry in entries)
@@ -246,7 +247,8 @@ class TestTriton:
 def test_triton_itself_is_timed(capsys, monkeypatch, cuda):
     pytest.importorskip("triton")
     monkeypatch.setattr(_triton._Product, "_neighbours", lambda self, point: [point._replace(stages=1)])
-    status, report = bench(capsys, "--shape 256x256x512 --block 64 --dtype bfloat16 int8 --triton some", cuda)
+    types = "bfloat16 int8" + " float8_e4m3fn" * (torch.cuda.get_device_capability() >= (8, 9))
+    status, report = bench(capsys, f"--shape 256x256x512 --block 64 --dtype {types} --triton some", cuda)
     assert status == 0
     for row in report["results"]:
         assert [entry["problem"] for entry in row["contenders"] if entry["name"] == "Triton"] == [None, None]

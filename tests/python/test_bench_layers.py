@@ -68,6 +68,24 @@ def test_storage_types(capsys, device):
     assert {peer for row in report["results"] for peer in row["speedups"]} == {"dense"}
 
 
+def test_semi_and_blocks_in_8_bits(capsys, device):
+    arguments = "--shape 128x256 --pattern 2:4 block:32x32 --sparsity 0.75 --dtype int8 float8_e4m3fn --no-cusparse"
+    rows = bench(capsys, *arguments.split(), device=device)["results"]
+    assert [(row["pattern"], row["sparsity"], row["dtype"]) for row in rows] == [
+        (*weight, dtype) for weight in (("2:4", 0.5), ("block:32", 0.75)) for dtype in ("int8", "float8_e4m3fn")
+    ]
+
+
+def test_stored_layers_in_8_bits_and_in_a_pattern_that_some_do_not_fit(capsys, tmp_path):
+    torch.save({"semi": ns.prune(torch.randn(64, 64), "2:4"), "loose": pruned()}, tmp_path / "model.pt")
+    assert patterns(bench(capsys, tmp_path, "--dtype", "int8")) == {
+        "model.pt:semi": "2:4",
+        "model.pt:loose": "unstructured",
+    }
+    report = bench(capsys, tmp_path, "--dtype", "float8_e4m3fn", "--pattern", "2:4")
+    assert (patterns(report), list(report["skipped"])) == ({"model.pt:semi": "2:4"}, ["model.pt:loose as 2:4"])
+
+
 @pytest.mark.parametrize(
     ("shape", "expected"),
     [((100, 100), (0.34, 0.16)), ((200, 100), (0.375, 0.25)), ((100, 200), (0.25, 0.375))],

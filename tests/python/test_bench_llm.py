@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import nullskip as ns
-from nullskip.bench import _llm
+from nullskip.bench import _llm, _tuner
 from nullskip.bench._decoder import Decoder
 from nullskip.cli import main
 
@@ -64,6 +64,25 @@ def test_each_variant_is_checked_and_timed(capsys, device):
         assert (row["peak_bytes"] is not None) == (device == "cuda")
 
 
+def test_semi_and_blocks_in_8_bits(capsys, device):
+    status, rows = bench(
+        capsys, "--no-compile --variant 2:4 2:4,int8 2:4,float8_e4m3fn block:16,0.5,float8_e4m3fn", device
+    )
+    assert (status, [row["problem"] for row in rows]) == (0, [None] * 5)
+    assert [row["name"] for row in rows[2:]] == ["2:4 int8", "2:4 float8_e4m3fn", "block:16 50% float8_e4m3fn"]
+    assert rows[2]["weight_bytes"] == rows[3]["weight_bytes"] < rows[1]["weight_bytes"]
+
+
+def test_each_packed_model_is_tuned_before_it_is_compiled(capsys, monkeypatch, device):
+    steps, tune = [], _tuner.tune
+    monkeypatch.setattr(
+        _tuner, "tune", lambda model, tokens, **more: steps.append(tokens) or tune(model, tokens, **more)
+    )
+    monkeypatch.setattr(Decoder, "compile", lambda *_: steps.append("compile"))
+    assert bench(capsys, "--layers 1 --variant 2:4,int8 --tune-kernel-params", device)[0] == 0
+    assert steps == ["compile", [1, 5], "compile"]
+
+
 def test_the_decoder_generates_what_transformers_does(device):
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**TINY, eos_token_id=None)).to(device).eval()
     prompt = torch.tensor([[5, 9, 17]], device=device)
@@ -101,7 +120,15 @@ def test_a_folder_of_another_architecture(capsys, tmp_path):
     arguments = ["bench", "llm", str(tmp_path), "--no-compile", "--device", "cpu", "--layers", "2"]
     assert main([*arguments, "--prompt-tokens", "1", "--new-tokens", "2"]) == 0
     out = capsys.readouterr().out
-    for text in ("ms a token", "tokens a second", "prompt ms", "weights MiB", "unstructured 50%", "double 70% int8"):
+    for text in (
+        "ms a token",
+        "tokens a second",
+        "prompt ms",
+        "weights MiB",
+        "2:4 int8",
+        "unstructured 50%",
+        "double 70% int8",
+    ):
         assert text in out
     assert main(arguments) == 2
     assert "the model takes 16 tokens" in capsys.readouterr().err
@@ -115,7 +142,13 @@ def test_more_tokens_than_a_sliding_window_holds_are_refused(capsys, monkeypatch
 
 @pytest.mark.parametrize(
     ("variant", "message"),
-    [("double", "no variant"), ("double,70", "not a fraction"), ("2:4,int8", "8 bits"), ("double,0.1", "stay dense")],
+    [
+        ("double", "no variant"),
+        ("double,70", "not a fraction"),
+        ("2:4,0.5", "no variant"),
+        ("block,0.5", "block:64"),
+        ("double,0.1", "stay dense"),
+    ],
 )
 def test_a_bad_variant_is_refused(capsys, variant, message):
     with pytest.raises(SystemExit):

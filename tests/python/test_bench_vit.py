@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import nullskip as ns
-from nullskip.bench import _timing, _vit
+from nullskip.bench import _timing, _tuner, _vit
 from nullskip.cli import main
 
 torchvision = pytest.importorskip("torchvision")
@@ -40,6 +40,7 @@ def bench(capsys, arguments="--no-compile", device="cpu"):
         ("--sparsity bsr --sparsity-linear 0.5 --sp-linear-tile-size 64 --bsr 32", "block:32", 0.5, torch.bfloat16),
         ("--sp-linear-tile-size 32 --quantization", "block:32", 0.8, torch.int8),
         ("--sparsity semi_structured", "2:4", 0.5, torch.bfloat16),
+        ("--sparsity semi_structured --quantization", "2:4", 0.5, torch.int8),
     ],
 )
 def test_only_the_mlps_are_sparse(capsys, models, device, arguments, pattern, sparsity, storage):
@@ -75,6 +76,13 @@ def test_each_contender_compiles_one_graph_for_all_layers(capsys, monkeypatch, a
     status, report = bench(capsys, arguments)
     assert (status, report["compiled"]) == (0, True)
     assert len(graphs) == 2
+
+
+def test_the_packed_model_is_tuned_for_its_tokens(capsys, monkeypatch, device):
+    calls, tune = [], _tuner.tune
+    monkeypatch.setattr(_tuner, "tune", lambda model, tokens: calls.append(tokens) or tune(model, tokens))
+    status, report = bench(capsys, "--no-compile --tune-kernel-params", device)
+    assert (status, report["tuned_kernel_params"], calls) == (0, True, [[3 * 17]])
 
 
 def drop_bias(mlp):
@@ -143,7 +151,6 @@ def test_the_table(capsys):
     [
         ("--sparsity semi_structured --bsr 64", "--bsr is for blocks"),
         ("--sparsity semi_structured --sp-linear-tile-size 64", "--sp-linear-tile-size is for blocks"),
-        ("--sparsity semi_structured --quantization", "--quantization is for blocks"),
         ("--sparsity semi_structured --sparsity-linear 0.8", "semi_structured is 0.5"),
         ("--sp-linear-tile-size 32 --bsr 64", "must be a multiple of --bsr"),
         ("--sp-linear-tile-size 64 --bsr", "which is 256"),

@@ -13,20 +13,22 @@ from torch import Tensor
 import nullskip as ns
 from nullskip._format import type_name
 from nullskip.bench import _triton
-from nullskip.bench._contest import SUBJECT, Case, Contender, Contest, Shape, check_within
+from nullskip.bench._contest import Case, Contest, Shape, check_within
 from nullskip.bench._layer import Block, RandomLayer
+from nullskip.bench._quantized import UNQUANTIZED, QuantizedLayer
 
 NAME = "block"
-DENSE_INT8 = "dense int8"
 SECTIONS = {
     "prefill": "Prefill",
     "sweep": "Sweep over sparsities",
     "decode": "Decode, rotating through copies of the weight so that none stays in a cache",
 }
-INT8_NOTE = (
-    f"In int8 all get x already quantized, but dense is bfloat16. {DENSE_INT8.capitalize()} writes int32 sums, and "
-    f"{_triton.NAME} the low 8 bits of each."
-)
+EIGHT_BIT_NOTES = {
+    torch.int8: f"In int8 all get x already quantized, but dense is bfloat16. Dense int8 writes int32 sums, and "
+    f"{_triton.NAME} the low 8 bits of each.",
+    torch.float8_e4m3fn: "In fp8 all get x already quantized and accumulate fast, but dense is bfloat16. Dense fp8 and "
+    f"{_triton.NAME} write bare sums as bfloat16.",
+}
 
 BLOCKS = (Block(16, 16), Block(32, 32), Block(64, 64), Block(128, 128))
 USUAL_SPARSITY = 0.8
@@ -44,9 +46,6 @@ SHAPES = {
     "cpu": [Shape(1024, 1024, 256), Shape(4096, 4096, 1)],
 }
 
-_UNQUANTIZED = torch.bfloat16  # what an int8 layer stands in for
-_INT_MM_TOKEN_MULTIPLE = 32  # on a GPU, torch's int8 product refuses 16 tokens or fewer
-
 
 @dataclass(frozen=True)
 class Choice:
@@ -57,6 +56,7 @@ class Choice:
     blocks: Sequence[Block]
     sparsities: Sequence[float]
     triton: str  # "none", "some" or "all"
+    tuned: bool = False
 
     def shapes_of(self, section: str, device: torch.device) -> Sequence[Shape]:
         if section == "sweep" and self.shapes:
@@ -74,19 +74,25 @@ class Choice:
 def cases(choice: Choice, dtype: torch.dtype, device: torch.device) -> Iterator[Case]:
     def case(section: str, block: Block, sparsity: float, output: torch.dtype, shape: Shape) -> Case:
         triton = device.type == "cuda" and choice.wants_triton(section, sparsity)
-        weight = f"{block} {percent(sparsity)}" + f" to {type_name(output)}" * (dtype == torch.int8)
+        weight = f"{block} {percent(sparsity)}" + f" to {type_name(output)}" * (dtype.itemsize == 1)
         traits = {"pattern": str(block), "sparsity": sparsity, "output": type_name(output)}
-        build = partial(_contest, shape, block, sparsity, dtype, output, device, triton=triton)
+        build = partial(_contest, shape, block, sparsity, dtype, output, device, triton=triton, tuned=choice.tuned)
         return Case(section, f"{shape} {weight}", shape, dtype, build, f"{weight}, {shape.group}", traits)
 
     for section in filter(choice.sections.__contains__, SECTIONS):
-        outputs = [dtype] if dtype != torch.int8 else [dtype, _UNQUANTIZED] if section == "prefill" else [_UNQUANTIZED]
+        outputs = _outputs(section, dtype)
         axes = choice.blocks or BLOCKS, choice.sparsities_of(section), outputs, choice.shapes_of(section, device)
         yield from (case(section, *point) for point in product(*axes))
 
 
 def percent(sparsity: float) -> str:
     return f"{sparsity * 100:g}%"
+
+
+def _outputs(section: str, dtype: torch.dtype) -> list[torch.dtype]:
+    if dtype.itemsize > 1:
+        return [dtype]
+    return [dtype, UNQUANTIZED] if dtype == torch.int8 and section == "prefill" else [UNQUANTIZED]
 
 
 def _contest(
@@ -98,10 +104,11 @@ def _contest(
     device: torch.device,
     *,
     triton: bool,
+    tuned: bool = False,
 ) -> Contest:
-    layer = RandomLayer(shape, _UNQUANTIZED if dtype == torch.int8 else dtype, device, str(block), sparsity)
-    if dtype == torch.int8:
-        return _int8_contest(layer, block, output, triton=triton)
+    layer = RandomLayer(shape, UNQUANTIZED if dtype.itemsize == 1 else dtype, device, str(block), sparsity, tuned=tuned)
+    if dtype.itemsize == 1:
+        return _quantized_contest(QuantizedLayer(layer, dtype), block, output, triton=triton)
     contenders = [layer.sparse(), layer.dense()]
     if triton:
         contenders += _triton.products(layer.weight, block, layer.x, layer.copies(layer.packed), layer.checker())
@@ -109,40 +116,26 @@ def _contest(
     return Contest(contenders, layer.kernel(), read_floor_us=layer.read_floor_us(layer.packed), packed_over_stored=size)
 
 
-def _int8_contest(layer: RandomLayer, block: Block, output: torch.dtype, *, triton: bool) -> Contest:
-    (x, x_scale), (weight, scale) = ns.quantize(layer.x, torch.int8), ns.quantize(layer.weight, torch.int8)
-    packed = ns.pack(weight, layer.pattern, activations=torch.int8, scale=scale)
-    sums = F.linear(x.float(), weight.float())  # exact, since sums of random codes stay far under 2²⁴
-    expected = (sums * scale).mul_(x_scale[:, None])
-
-    epilogue: dict[str, Any] = {"x_scale": x_scale, "out_dtype": output}
-    check = layer.checker(expected)
+def _quantized_contest(layer: QuantizedLayer, block: Block, output: torch.dtype, *, triton: bool) -> Contest:
+    epilogue: dict[str, Any] = {"out_dtype": output}
+    check = None
     if output == torch.int8:
-        epilogue["out_scale"] = float(expected.abs().max()) / 127 or 1.0
-        check = partial(check_within, expected=expected / epilogue["out_scale"], margin=0.501)
+        epilogue["out_scale"] = float(layer.product.abs().max()) / 127 or 1.0
+        check = partial(check_within, expected=layer.product / epilogue["out_scale"], margin=0.501)
 
-    def dense_int8(padded: Tensor, codes: Tensor) -> Tensor:
-        return torch._int_mm(padded, codes.t())[: len(x)]
-
-    def check_low_bits(result: Tensor) -> None:
-        check_within(result, expected=sums.int().to(torch.int8).float(), margin=0)
-
-    padded = F.pad(x, (0, 0, 0, -len(x) % _INT_MM_TOKEN_MULTIPLE)) if x.is_cuda else x
-    check_sums = partial(check_within, expected=sums, margin=0)
-    contenders = [
-        Contender(SUBJECT, partial(layer.calls, partial(ns.linear, **epilogue), x, packed), check, ours=True),
-        layer.dense(),
-        Contender(DENSE_INT8, partial(layer.calls, dense_int8, padded, weight), check_sums),
-    ]
+    floats, packed = layer.floats, layer.packed
+    contenders = [layer.sparse(check, **epilogue), *layer.dense()]
     if triton:
-        contenders += _triton.products(weight, block, x, layer.copies(packed), check_low_bits)
-    kernel, size = ns.explain(x, packed, **epilogue).kernel, _packed_over_stored(packed, weight, block)
-    return Contest(contenders, kernel, read_floor_us=layer.read_floor_us(packed), packed_over_stored=size)
+        contenders += _triton.products(
+            layer.weight.codes, block, layer.x.codes, floats.copies(packed), layer.check_sums
+        )
+    floor, size = floats.read_floor_us(packed), _packed_over_stored(packed, floats.weight, block)
+    return Contest(contenders, layer.kernel(**epilogue), read_floor_us=floor, packed_over_stored=size)
 
 
-def _packed_over_stored(packed: Tensor, weight: Tensor, block: Block) -> float | None:
+def _packed_over_stored(packed: ns.SparseWeight, weight: Tensor, block: Block) -> float | None:
     """Counts the blocks apart from the library. One that an edge cuts counts whole."""
     whole = F.pad(weight, (0, -weight.shape[1] % block.columns, 0, -weight.shape[0] % block.rows))
     grid = whole.view(len(whole) // block.rows, block.rows, -1, block.columns)
-    stored = int(grid.ne(0).any(3).any(1).sum()) * block.rows * block.columns * weight.itemsize
+    stored = int(grid.ne(0).any(3).any(1).sum()) * block.rows * block.columns * packed.storage_dtype.itemsize
     return packed.nbytes / stored if stored else None

@@ -7,8 +7,9 @@ from statistics import geometric_mean
 from typing import Any
 
 from nullskip._format import type_name
-from nullskip.bench._block import DENSE_INT8, percent
+from nullskip.bench._block import percent
 from nullskip.bench._contest import DENSE, SUBJECT, Result
+from nullskip.bench._quantized import DENSE_NAMES
 from nullskip.bench._report import split
 from nullskip.bench._terminal import print_table
 
@@ -68,4 +69,4 @@ def print_verdicts(results: Sequence[Result]) -> None:
 
 
 def _against_dense(results: Sequence[Result]) -> list[Curve]:
-    return [curve for peer in (DENSE, DENSE_INT8) for curve in curves(results, peer)]
+    return [curve for peer in (DENSE, *DENSE_NAMES.values()) for curve in curves(results, peer)]

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -26,31 +27,44 @@ from nullskip.bench import (
     _semi,
     _terminal,
     _triton,
+    _tuner,
     _vit,
     _vit_command,
 )
 from nullskip.bench._contest import MOST_DECODE_TOKENS, Case, Result, measure
 from nullskip.bench._options import add_choices, add_list
 from nullskip.bench._terminal import UsageError
+from nullskip.bench._weights import STORAGE_TYPES
 
 # Measures and prints. It returns what nullskip has failed.
 Benchmark = Callable[[argparse.Namespace, torch.device], list[str]]
+
+_OWN_TABLE = "Your table of tuned kernels is neither read nor changed."
 
 
 def add_benchmarks(parser: argparse.ArgumentParser) -> None:
     benchmarks = parser.add_subparsers(title="benchmarks", metavar="BENCHMARK", required=True)
 
-    def add(name: str, what: str, add_options: Callable[[argparse.ArgumentParser], None], run: Benchmark) -> None:
-        description = f"Checks each result, then times {what}. Exits with 1 if nullskip fails a case."
+    def add(
+        name: str,
+        what: str,
+        add_options: Callable[[argparse.ArgumentParser], None],
+        run: Benchmark,
+        *,
+        tunable: bool = True,
+    ) -> None:
+        description = f"Checks each result, then times {what}. Exits with 1 if nullskip fails a case. {_OWN_TABLE}"
         benchmark = benchmarks.add_parser(name, help=what, description=description)
         add_options(benchmark)
+        if tunable:
+            benchmark.add_argument("--tune-kernel-params", action="store_true", help="run nullskip's tuner first")
         _options.add_common(benchmark)
         benchmark.set_defaults(run=partial(_run, run))
 
     add(_semi.PATTERN, "2:4 layers beside dense and, on a GPU, cuSPARSELt", _add_semi_options, _run_semi)
     add(_block.NAME, "block-sparse layers beside dense and, on a GPU, tuned Triton", _add_block_options, _run_block)
     add(_vit.NAME, "a vision transformer with sparse MLPs beside dense", _vit_command.add_options, _vit_command.run)
-    layers = "unstructured and double layers, or a checkpoint's, beside dense and cuSPARSE"
+    layers = "layers of any pattern, or a checkpoint's, beside dense and cuSPARSE"
     add(_layers.NAME, layers, _layers_command.add_options, _layers_command.run)
     add(
         _llm.NAME,
@@ -66,7 +80,7 @@ def _run(benchmark: Benchmark, options: argparse.Namespace) -> int:
     if options.threads:
         torch.set_num_threads(options.threads)
     device = options.device or _machine.best_device()
-    with torch.no_grad(), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+    with _tuner.empty_table(), torch.no_grad(), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
         failures = benchmark(options, device)
     for failure in failures:
         print(f"nullskip bench: failed: {failure}", file=sys.stderr)
@@ -74,21 +88,30 @@ def _run(benchmark: Benchmark, options: argparse.Namespace) -> int:
 
 
 def _add_semi_options(parser: argparse.ArgumentParser) -> None:
-    add_choices(parser, "--section", "NAME", _semi.SECTIONS, "all, or none with --shape")
+    add_choices(parser, "--section", "NAME", _semi.SECTIONS, "all that the type has, or none with --shape")
     add_list(parser, "--shape", "OUTxINxTOKENS", "shapes of your own, such as 4096x11008x16", type=_options.shape)
-    add_choices(parser, "--dtype", "TYPE", _options.FLOATS, "float16 on a GPU, float32 on a CPU")
+    add_choices(parser, "--dtype", "TYPE", STORAGE_TYPES, "float16 on a GPU, float32 on a CPU")
 
 
 def _run_semi(options: argparse.Namespace, device: torch.device) -> list[str]:
     shapes = options.shape or []
     sections = options.section or ([] if shapes else list(_semi.SECTIONS))
     dtypes = _options.dtypes(options.dtype, _machine.default_dtype(device))
-    machine = _machine.describe(device, cusparselt=_cusparselt.version)
-    results = _measure([case for dtype in dtypes for case in _semi.cases(sections, shapes, dtype, device)], device)
+    for section, dtype in product(options.section or [], dtypes):
+        if dtype.itemsize == 1 and section not in _semi.EIGHT_BIT_SECTIONS:
+            raise UsageError(
+                f"{type_name(dtype)} has no section {section}, only {' and '.join(_semi.EIGHT_BIT_SECTIONS)}"
+            )
+    tuned = options.tune_kernel_params
+    machine = _machine.describe(device, tuned, cusparselt=_cusparselt.version)
+    cases = [case for dtype in dtypes for case in _semi.cases(sections, shapes, dtype, device, tuned=tuned)]
+    results = _measure(cases, device)
     if options.json:
         print(json.dumps(_report.as_json(_semi.PATTERN, machine, results), indent=2))
     else:
         _report.print_tables(machine, _semi.TITLES, results)
+        if any(dtype.itemsize == 1 for dtype in dtypes):
+            print(f"\n{_semi.EIGHT_BIT_NOTE}")
     return _report.failures(results)
 
 
@@ -100,7 +123,7 @@ def _add_block_options(parser: argparse.ArgumentParser) -> None:
     sweep = " ".join(f"{sparsity:g}" for sparsity in _block.SWEEP_SPARSITIES)
     sparsities = f"the share of blocks that are zero (default: {_block.USUAL_SPARSITY}; in the sweep, {sweep})"
     add_list(parser, "--sparsity", "FRACTION", sparsities, type=_options.sparsity)
-    add_choices(parser, "--dtype", "TYPE", (*_options.FLOATS, "int8"), "bfloat16 on a GPU, float32 on a CPU")
+    add_choices(parser, "--dtype", "TYPE", STORAGE_TYPES, "bfloat16 on a GPU, float32 on a CPU")
     parser.add_argument(
         "--triton",
         choices=("none", "some", "all"),
@@ -115,7 +138,7 @@ def _run_block(options: argparse.Namespace, device: torch.device) -> list[str]:
     cases = _block_cases(options, device)
     if options.plot:
         _plot.require_writable(options.plot)
-    machine = _machine.describe(device, triton=_triton.version)
+    machine = _machine.describe(device, options.tune_kernel_params, triton=_triton.version)
     results = _measure(cases, device)
     if options.json:
         report = _report.as_json(_block.NAME, machine, results) | {"break_even": _break_even.as_json(results)}
@@ -123,8 +146,9 @@ def _run_block(options: argparse.Namespace, device: torch.device) -> list[str]:
     else:
         _report.print_tables(machine, _block.SECTIONS, results)
         _break_even.print_verdicts(results)
-        if any(case.dtype == torch.int8 for case in cases):
-            print(f"\n{_block.INT8_NOTE}")
+        for dtype, note in _block.EIGHT_BIT_NOTES.items():
+            if any(case.dtype == dtype for case in cases):
+                print(f"\n{note}")
     if options.plot:
         _plot.save(options.plot, machine["hardware"], results)
     return _report.failures(results)
@@ -135,7 +159,8 @@ def _block_cases(options: argparse.Namespace, device: torch.device) -> list[Case
         list(dict.fromkeys(v or [])) for v in (options.shape, options.block, options.sparsity)
     )
     sections = options.section or (["prefill", "decode"] if shapes or sparsities else list(_block.SECTIONS))
-    choice = _block.Choice(sections + ["sweep"] * bool(options.plot), shapes, blocks, sparsities, options.triton)
+    sections = sections + ["sweep"] * bool(options.plot)
+    choice = _block.Choice(sections, shapes, blocks, sparsities, options.triton, options.tune_kernel_params)
     dtypes = _options.dtypes(options.dtype, torch.bfloat16 if device.type == "cuda" else torch.float32)
     cases = [case for dtype in dtypes for case in _block.cases(choice, dtype, device)]
     for shape in shapes:

@@ -17,6 +17,9 @@ SUBJECT = "nullskip"  # the contender that the others are compared with
 DENSE = "dense"
 MOST_DECODE_TOKENS = 128
 
+_SAMPLED_TOKENS = 509
+_FLOAT32_EPS = torch.finfo(torch.float32).eps
+
 
 class Shape(NamedTuple):
     out_features: int
@@ -62,6 +65,7 @@ class Contest:
     eager: bool = False  # counts the host's time on a GPU too
     read_floor_us: float | None = None
     packed_over_stored: float | None = None  # the packed bytes over those of the stored values alone
+    light: bool = False  # its calls are too short to throttle a GPU
 
 
 @dataclass(frozen=True)
@@ -120,10 +124,16 @@ class Result:
 
 
 def check_product(
-    result: Tensor, *, expected: Tensor, inputs: int, typical: Tensor | None = None, slack: int = 1
+    result: Tensor,
+    *,
+    expected: Tensor,
+    inputs: int,
+    typical: Tensor | None = None,
+    slack: int = 1,
+    sum_eps: float = _FLOAT32_EPS,
 ) -> None:
-    """Allows a few roundings to the result's type, and those of summing `inputs` terms in fp32."""
-    tolerance = 4 * slack * (torch.finfo(result.dtype).eps + math.sqrt(inputs) * torch.finfo(torch.float32).eps)
+    """Allows a few roundings to the result's type, and those of summing `inputs` terms with an epsilon of `sum_eps`."""
+    tolerance = 4 * slack * (torch.finfo(result.dtype).eps + math.sqrt(inputs) * sum_eps)
     typical = expected.square().mean().sqrt() if typical is None else typical
     check_within(result, expected=expected, margin=expected.abs().add_(typical).mul_(tolerance))
 
@@ -150,6 +160,13 @@ def check_tokens(what: str, result: Tensor, expected: Tensor, tolerance: float) 
     return error
 
 
+def sample_tokens(y: Tensor) -> Tensor:
+    """Tokens that are spread evenly from the first to the last."""
+    rows = y.flatten(0, -2)
+    count = min(len(rows), _SAMPLED_TOKENS)
+    return rows[torch.arange(count, device=y.device) * (len(rows) - 1) // max(count - 1, 1)]
+
+
 def measure(case: Case, device: torch.device) -> Result:
     """Records every error in the result, so that one case cannot lose the others' measurements."""
     setup = Entry(SUBJECT, ours=True)
@@ -168,12 +185,12 @@ def _run(case: Case, contest: Contest, device: torch.device) -> Result:
             calls = contender.prepare()
             entry.copies = len(calls)
             if contender.tuning:
-                entry.variant = f"{entry.variant}, {contender.tuning()}"
+                entry.variant = ", ".join(filter(None, (entry.variant, contender.tuning())))
             contender.check(calls[0]())
             if device.type == "cuda" and not contest.eager:
                 # Several calls in a graph share the cost of launching it.
                 repeats = 1 if contender.slow else 4 if len(calls) == 1 else 2
-                entry.us = _timing.graph_us(list(calls) * repeats, rough=contender.slow)
+                entry.us = _timing.graph_us(list(calls) * repeats, rough=contender.slow, light=contest.light)
             else:
                 eager.append((entry, calls))
     for (entry, _), us in zip(eager, _timing.interleaved_us([calls for _, calls in eager], device), strict=True):

@@ -6,17 +6,20 @@ ends in an illegal instruction (cuSPARSELt 0.8.0), which no process survives.
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from nullskip.bench._contest import Contender
+from nullskip.bench._layer import pad_tokens
+from nullskip.bench._quantized import SHORT_NAMES, UNQUANTIZED
 from nullskip.bench._timing import Call
 
 NAME = "cuSPARSELt"
-_TOKEN_MULTIPLE = 8
-_FEATURE_MULTIPLE = 16
+# Sizes must be multiples of as many values as fill these bytes.
+_TOKEN_BYTES = 16
+_FEATURE_BYTES = 32
 
 
 def version() -> str:
@@ -25,7 +28,11 @@ def version() -> str:
 
 
 def products(weight: Tensor, x: Tensor, copies: int, check: Callable[[Tensor], None]) -> list[Contender]:
-    """Its default algorithm and the one that its search finds, which is not always the faster."""
+    """Its default algorithm and the one that its search finds, which is not always the faster.
+
+    Codes give their sums in bfloat16, with no scales.
+    """
+    name = f"{NAME} {SHORT_NAMES[x.dtype]}" if x.dtype in SHORT_NAMES else NAME
 
     def prepare(*, search: bool) -> list[Call]:
         _require_support(weight)
@@ -35,8 +42,8 @@ def products(weight: Tensor, x: Tensor, copies: int, check: Callable[[Tensor], N
         return [partial(_multiply, copy, padded, len(x), algorithm) for copy in packed]
 
     return [
-        Contender(NAME, partial(prepare, search=False), check, variant="default"),
-        Contender(NAME, partial(prepare, search=True), check, variant="searched"),
+        Contender(name, partial(prepare, search=False), check, variant="default"),
+        Contender(name, partial(prepare, search=True), check, variant="searched"),
     ]
 
 
@@ -55,20 +62,25 @@ def _require_support(weight: Tensor) -> None:
         raise RuntimeError("this build of PyTorch does not have it")
     if weight.dtype == torch.float32:
         raise RuntimeError("its pattern for float32 is 1:2, not 2:4")
-    if any(size % _FEATURE_MULTIPLE for size in weight.shape):
-        raise RuntimeError(f"it needs a weight whose sizes are multiples of {_FEATURE_MULTIPLE}")
+    multiple = _FEATURE_BYTES // weight.itemsize
+    if any(size % multiple for size in weight.shape):
+        raise RuntimeError(f"it needs a weight whose sizes are multiples of {multiple}")
 
 
 def _pad_tokens(x: Tensor) -> Tensor:
-    return F.pad(x, (0, 0, 0, -len(x) % _TOKEN_MULTIPLE))
+    return pad_tokens(x, _TOKEN_BYTES // x.itemsize)
+
+
+def _out_dtype(x: Tensor) -> torch.dtype | None:
+    return UNQUANTIZED if x.itemsize == 1 else None
 
 
 def _search(packed: Tensor, x: Tensor) -> dict[str, int]:
     search = torch._C._cusparselt.mm_search  # type: ignore[attr-defined]
-    algorithm, split_k, split_k_mode, _ = search(packed, x.t(), None, None, None, False)
+    algorithm, split_k, split_k_mode, _ = search(packed, x.t(), None, None, _out_dtype(x), False)
     return {"alg_id": algorithm, "split_k": split_k, "split_k_mode": split_k_mode}
 
 
-def _multiply(packed: Tensor, x: Tensor, tokens: int, algorithm: dict[str, int]) -> Tensor:
-    features = torch._cslt_sparse_mm(packed, x.t(), transpose_result=False, **algorithm)  # type: ignore[arg-type]
+def _multiply(packed: Tensor, x: Tensor, tokens: int, algorithm: dict[str, Any]) -> Tensor:
+    features = torch._cslt_sparse_mm(packed, x.t(), out_dtype=_out_dtype(x), transpose_result=False, **algorithm)
     return features.t()[:tokens]  # a view, which launches nothing

@@ -10,7 +10,7 @@ from torch import Tensor
 
 import nullskip as ns
 from nullskip._format import block_pattern
-from nullskip.bench import _machine, _timing
+from nullskip.bench import _machine, _timing, _tuner
 from nullskip.bench._contest import DENSE, SUBJECT, Contender, Shape, check_product
 
 
@@ -23,13 +23,25 @@ class Block(NamedTuple):
         return block_pattern(*self)
 
 
+def pad_tokens(x: Tensor, multiple: int) -> Tensor:
+    """With zeros. It works on the bytes, since few of torch's kernels take 8-bit floats."""
+    return F.pad(x.view(torch.uint8), (0, 0, 0, -len(x) % multiple)).view(x.dtype)
+
+
 class RandomLayer:
     """A random pruned weight with an input for it. Outputs have a variance near one, as in a real model."""
 
     def __init__(
-        self, shape: Shape, dtype: torch.dtype, device: torch.device, pattern: str, sparsity: float | None = None
+        self,
+        shape: Shape,
+        dtype: torch.dtype,
+        device: torch.device,
+        pattern: str,
+        sparsity: float | None = None,
+        *,
+        tuned: bool = False,
     ) -> None:
-        self.shape, self.dtype, self.device, self.pattern = shape, dtype, device, pattern
+        self.shape, self.dtype, self.device, self.pattern, self.tuned = shape, dtype, device, pattern, tuned
         self._generator = torch.Generator(device).manual_seed(0)
         unpruned = self.random(shape.out_features, shape.in_features) * shape.in_features**-0.5
         self.weight = ns.prune(unpruned, pattern, sparsity)
@@ -40,7 +52,13 @@ class RandomLayer:
 
     @cached_property
     def packed(self) -> ns.SparseWeight:
-        return ns.pack(self.weight, self.pattern)
+        return self.ready(ns.pack(self.weight, self.pattern))
+
+    def ready(self, packed: ns.SparseWeight) -> ns.SparseWeight:
+        """Tunes it, if that was asked for."""
+        if self.tuned:
+            _tuner.tune(packed, [self.shape.tokens])
+        return packed
 
     def random(self, *size: int) -> Tensor:
         return torch.randn(size, generator=self._generator, dtype=self.dtype, device=self.device)

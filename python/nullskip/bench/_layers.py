@@ -11,7 +11,7 @@ from torch import Tensor
 
 import nullskip as ns
 from nullskip._format import type_name
-from nullskip.bench import _machine, _timing, _weights
+from nullskip.bench import _machine, _timing, _tuner, _weights
 from nullskip.bench._contest import (
     DENSE,
     SUBJECT,
@@ -102,14 +102,16 @@ class Label:
 class Bench:
     """Dense is timed once for each shape and token count, with no zeros in its weights."""
 
-    def __init__(self, tokens: Sequence[int], device: torch.device, *, csr: bool) -> None:
-        self.tokens, self.device, self.csr = tokens, device, csr
+    def __init__(self, tokens: Sequence[int], device: torch.device, *, csr: bool, tuned: bool = False) -> None:
+        self.tokens, self.device, self.csr, self.tuned = tokens, device, csr, tuned
         self._dense: dict[tuple[object, ...], list[Entry]] = {}
 
     def measure(self, label: Label, layer: Layer, even: Layer | None = None) -> Iterator[Result]:
         packed = layer.packed
         traits = {"name": label.name, "sparsity": label.sparsity, "skewed": label.skewed} | layer.traits()
         traits["x_dtype"] = type_name(packed.dtype)
+        if self.tuned:
+            _tuner.tune(packed, self.tokens)
         for tokens in self.tokens:
             shape = Shape(packed.shape[0], packed.shape[1], tokens)
             build, group = (

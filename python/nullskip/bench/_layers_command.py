@@ -17,7 +17,7 @@ from torch import Tensor
 from nullskip._format import type_name
 from nullskip._sparsify import _LEAST_SPARSITY, _sparsity
 from nullskip._table import printable
-from nullskip.bench import _layers, _machine, _options, _report, _sources, _terminal
+from nullskip.bench import _layers, _machine, _options, _report, _semi, _sources, _terminal
 from nullskip.bench._block import percent
 from nullskip.bench._contest import Entry, Result, recording_errors
 from nullskip.bench._layers import Bench, Label, Layer
@@ -49,8 +49,10 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     sources = "a checkpoint, a matrix, or a folder of either (default: random layers of Llama-2-7B's shapes)"
     add("path", nargs="?", type=Path, metavar="PATH", help=sources)
-    add_choices(parser, "--pattern", "NAME", _PATTERNS, "both; with PATH, what each layer has")
-    add_list(parser, "--sparsity", "FRACTION", "of random layers (default: 0.5 0.7 0.9)", type=_options.sparsity)
+    patterns = "unstructured, double, 2:4 or such as block:64 (default: the first two; with PATH, what each layer has)"
+    add_list(parser, "--pattern", "NAME", patterns, type=_options.pattern)
+    sparsities = "of random layers, but for 2:4 (default: 0.5 0.7 0.9)"
+    add_list(parser, "--sparsity", "FRACTION", sparsities, type=_options.sparsity)
     add_list(parser, "--shape", "OUTxIN", "of random layers, such as 4096x11008", type=_options.weight_shape)
     add_choices(parser, "--dtype", "TYPE", STORAGE_TYPES, "float16 on a GPU, float32 on a CPU; x's too, with 8 bits")
     add_list(parser, "--tokens", "COUNT", "(default: 1)", type=_options.tokens)
@@ -63,13 +65,14 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace, device: torch.device) -> list[str]:
     if options.output:
         _terminal.require_folder_of("--output", options.output)
-    bench = Bench(list(dict.fromkeys(options.tokens or [1])), device, csr=not options.no_cusparse)
+    tokens = list(dict.fromkeys(options.tokens or [1]))
+    bench = Bench(tokens, device, csr=not options.no_cusparse, tuned=options.tune_kernel_params)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Sparse (invariant checks|.* tensor support is in beta)")
         outcome = _measure_stored(options, bench) if options.path else _measure_random(options, bench)
     results = [each for group in _report.split(outcome.results, lambda result: result.case.group) for each in group]
     failures = outcome.failures + _report.failures(results)
-    machine = _machine.describe(device)
+    machine = _machine.describe(device, bench.tuned)
     if options.json:
         report = _report.as_json(_layers.NAME, machine, results) | {"ok": not failures}
         report["plain_means"] = [asdict(mean) for mean in _report.means(results, "plain")]
@@ -92,8 +95,12 @@ def _types(options: argparse.Namespace, device: torch.device) -> list[tuple[torc
 
 
 def _measure_random(options: argparse.Namespace, bench: Bench) -> _Outcome:
-    axes = options.pattern or _PATTERNS, options.sparsity or _SPARSITIES, options.shape or SHAPES[bench.device.type]
-    points: list[Any] = list(product(_types(options, bench.device), *map(dict.fromkeys, axes)))
+    points: list[Any] = [
+        (types, pattern, sparsity, shape)
+        for types, pattern in product(_types(options, bench.device), dict.fromkeys(options.pattern or _PATTERNS))
+        for sparsity in dict.fromkeys([0.5] if pattern == _semi.PATTERN else options.sparsity or _SPARSITIES)
+        for shape in dict.fromkeys(options.shape or SHAPES[bench.device.type])
+    ]
 
     def skews(pattern: str, sparsity: float) -> bool:
         return bool(options.skew) and pattern == UNSTRUCTURED and sparsity >= _LEAST_SKEWED_SPARSITY
@@ -104,11 +111,14 @@ def _measure_random(options: argparse.Namespace, bench: Bench) -> _Outcome:
 
     def measure(types: tuple[Any, Any], pattern: str, sparsity: float, shape: tuple[int, int]) -> None:
         random, name = RandomWeights(types[0], bench.device), f"{pattern} {percent(sparsity)}"
-        matrices = random.double(*shape, sparsity) if pattern == DOUBLE else [random.even(*shape, 1 - sparsity)]
-        even = Layer([Factor(matrix, storage=types[1]) for matrix in matrices])
+        if pattern == DOUBLE:
+            factors = [Factor(matrix, storage=types[1]) for matrix in random.double(*shape, sparsity)]
+        else:
+            factors = [Factor(random.pruned(*shape, pattern, sparsity), pattern, types[1])]
+        even = Layer(factors)
         outcome.results += bench.measure(Label(name, name, sparsity), even)
         if skews(pattern, sparsity):
-            skewed = Layer([Factor(random.skewed(*shape, int(matrices[0].count_nonzero())), storage=types[1])])
+            skewed = Layer([Factor(random.skewed(*shape, even.non_zeros[0]), storage=types[1])])
             outcome.results += bench.measure(Label(f"{name} skewed", f"{name} skewed", sparsity, True), skewed, even)
 
     if options.skew and not any(skews(pattern, sparsity) for _, pattern, sparsity, _ in points):
@@ -129,13 +139,16 @@ def _measure_stored(options: argparse.Namespace, bench: Bench) -> _Outcome:
 
     def measure(source: _sources.Source) -> None:
         factors = [factor._replace(matrix=_in_range(factor.matrix)) for factor in _pruned(source.load())]
-        for dtype, storage in _types(options, bench.device):
-            layer = Layer(
-                [
-                    Factor(matrix.to(bench.device, dtype), UNSTRUCTURED if options.pattern else pattern, storage or own)
-                    for matrix, pattern, own in factors
-                ]
-            )
+        for (dtype, storage), asked in product(_types(options, bench.device), dict.fromkeys(options.pattern or [None])):
+            try:
+                layer = Layer(
+                    [Factor(m.to(bench.device, dtype), asked or pattern, storage or own) for m, pattern, own in factors]
+                )
+            except ValueError as refusal:
+                if asked in (None, UNSTRUCTURED):  # which every matrix fits
+                    raise
+                outcome.skipped[f"{source.name} as {asked}"] = str(refusal).removeprefix("pack: ")
+                continue
             outcome.results += bench.measure(Label(source.name, layer.packed.pattern), layer)
 
     outcome = _Outcome()

@@ -19,7 +19,7 @@ import nullskip as ns
 from nullskip._format import type_name
 from nullskip._layers import Layer, find_layers
 from nullskip._table import printable
-from nullskip.bench import _models, _timing, _weights
+from nullskip.bench import _models, _timing, _tuner, _weights
 from nullskip.bench._block import percent
 from nullskip.bench._contest import DENSE, Entry, check_tokens, recording_errors
 from nullskip.bench._decoder import Decoder, decoder_layers
@@ -49,7 +49,7 @@ class Variant(NamedTuple):
     storage: torch.dtype | None = None
 
     def __str__(self) -> str:
-        sparsity = f" {percent(self.sparsity)}" * (self.pattern in (UNSTRUCTURED, DOUBLE))
+        sparsity = f" {percent(self.sparsity)}" * (self.pattern not in (DENSE, "2:4"))
         return self.pattern + sparsity + (f" {type_name(self.storage)}" if self.storage else "")
 
 
@@ -61,7 +61,8 @@ class Setup:
     prompt_tokens: int
     new_tokens: int
     compiled: bool
-    tuned: bool
+    tuned: bool  # by the compiler
+    tuned_kernel_params: bool = False
 
 
 @dataclass
@@ -133,6 +134,9 @@ def _try(model: Any, variant: Variant, setup: Setup, run: Run, tell: Callable[[s
     if variant.pattern != DENSE:
         tell("packing")
         _convert(model, variant)
+        if setup.tuned_kernel_params:
+            tell("tuning")
+            _tuner.tune(model, [1, setup.prompt_tokens], bar=True)
     run.weight_bytes = sum(parameter.nbytes for parameter in model.parameters())
 
     tell("compiling" if setup.compiled else "warming up")

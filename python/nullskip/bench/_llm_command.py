@@ -12,9 +12,9 @@ from nullskip._sparsify import _LEAST_SPARSITY
 from nullskip._table import printable
 from nullskip.bench import _llm, _machine, _options, _report, _terminal
 from nullskip.bench._llm import Run, Setup, Variant
-from nullskip.bench._weights import DOUBLE, STORAGE_TYPES, UNSTRUCTURED
+from nullskip.bench._weights import STORAGE_TYPES
 
-_VARIANTS = ("2:4", "unstructured,0.5", "double,0.5", "double,0.7,int8")
+_VARIANTS = ("2:4", "2:4,int8", "unstructured,0.5", "double,0.5", "double,0.7,int8")
 _COLUMNS = {
     "ms a token": ("ms_per_token", 1, "{:,.2f}"),
     "tokens a second": ("tokens_per_s", 1, "{:,.1f}"),
@@ -30,7 +30,10 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     models = "a transformers folder or name (default: Llama-2-7B's shape, with random weights)"
     add("model", nargs="?", metavar="MODEL", help=models)
-    variants = f"2:4, or unstructured or double with a sparsity; then any storage type (default: {' '.join(_VARIANTS)})"
+    variants = (
+        "2:4, or unstructured, double or such as block:64 with a sparsity; then any storage type, where 8 bits are "
+        f"weight-only (default: {' '.join(_VARIANTS)})"
+    )
     _options.add_list(parser, "--variant", "PATTERN[,SPARSITY][,TYPE]", variants, type=_variant)
     add("--layers", type=_options.count, metavar="COUNT", help="keep only the first decoder layers")
     add("--dtype", choices=_options.FLOATS, help="the model's type (default: float16 on a GPU, float32 on a CPU)")
@@ -49,11 +52,19 @@ def run(options: argparse.Namespace, device: torch.device) -> list[str]:
 
     dtype = getattr(torch, options.dtype) if options.dtype else _machine.default_dtype(device)
     tokens = options.prompt_tokens, options.new_tokens
-    setup = Setup(options.model, options.layers, dtype, *tokens, compiled=not options.no_compile, tuned=options.tune)
+    setup = Setup(
+        options.model,
+        options.layers,
+        dtype,
+        *tokens,
+        compiled=not options.no_compile,
+        tuned=options.tune,
+        tuned_kernel_params=options.tune_kernel_params,
+    )
     runs = _llm.measure(setup, list(dict.fromkeys(options.variant or map(_variant, _VARIANTS))), device)
     rows = [_row(each, runs[0]) for each in runs]
     failures = [printable(f"{each.name}: {each.problem}") for each in runs if each.problem]
-    machine = _machine.describe(device)
+    machine = _machine.describe(device, setup.tuned_kernel_params)
     machine["versions"]["transformers"] = transformers.__version__
     if options.json:
         head = _report.json_head(_llm.NAME, machine, ok=not failures)
@@ -69,14 +80,12 @@ def _variant(text: str) -> Variant:
     pattern, *rest = text.split(",")
     storage = getattr(torch, rest.pop()) if rest and rest[-1] in STORAGE_TYPES else None
     if pattern == "2:4" and not rest:
-        if storage is not None and storage.itemsize == 1:
-            raise argparse.ArgumentTypeError(f"{text!r} has 8 bits, but 2:4 stores {', '.join(_options.FLOATS)}")
         return Variant(pattern, 0.5, storage)
-    if pattern not in (UNSTRUCTURED, DOUBLE) or len(rest) != 1:
+    if pattern == "2:4" or len(rest) != 1:
         raise argparse.ArgumentTypeError(f"{text!r} is no variant; write it as one of {' '.join(_VARIANTS)}")
     if (sparsity := _options.sparsity(rest[0])) < _LEAST_SPARSITY:
         raise argparse.ArgumentTypeError(f"{text!r} is under {_LEAST_SPARSITY} sparse, where layers stay dense")
-    return Variant(pattern, sparsity, storage)
+    return Variant(_options.pattern(pattern), sparsity, storage)
 
 
 def _row(run: Run, dense: Run) -> dict[str, Any]:

@@ -33,12 +33,13 @@ def versions() -> dict[str, str]:
     return {"nullskip": ns.__version__, "torch": str(torch.__version__), "python": platform.python_version()}
 
 
-def describe(device: torch.device, **gpu_peers: Callable[[], str]) -> dict[str, Any]:
-    """Each of `gpu_peers` gives a library's version."""
+def describe(device: torch.device, tuned: bool | None = None, **gpu_peers: Callable[[], str]) -> dict[str, Any]:
+    """`tuned` is None for a run that is tuned only in part. Each of `gpu_peers` gives a library's version."""
     found = versions()
     if device.type == "cuda":
         found |= {"cuda": str(torch.version.cuda)} | {name: version() for name, version in gpu_peers.items()}
-    return {"device": str(device), "hardware": hardware(device), "versions": found}
+    machine = {"device": str(device), "hardware": hardware(device), "versions": found}
+    return machine if tuned is None else machine | {"tuned_kernel_params": tuned}
 
 
 def read_floor_us(nbytes: int, device: torch.device) -> float | None:

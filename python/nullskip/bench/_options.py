@@ -8,11 +8,12 @@ from typing import Any
 import torch
 
 import nullskip as ns
-from nullskip._format import MAX_FEATURES
+from nullskip._format import MAX_FEATURES, block_pattern, parse_block
 from nullskip.bench._contest import Shape
 from nullskip.bench._layer import Block
 
 FLOATS = ("float32", "float16", "bfloat16")
+EIGHT_BITS = ("int8", "float8_e4m3fn")
 
 
 def add_list(parser: argparse.ArgumentParser, flag: str, metavar: str, text: str, **rules: Any) -> None:
@@ -39,6 +40,14 @@ def block(text: str) -> Block:
     if not match:
         raise argparse.ArgumentTypeError(f"{text!r} is not one or two sizes from 1 to 9999; write it as 64 or 32x64")
     return Block(int(match[1]), int(match[2] or match[1]))
+
+
+def pattern(text: str) -> str:
+    if sides := parse_block(text):
+        return block_pattern(*sides)
+    if text not in ("2:4", "unstructured", "double"):
+        raise argparse.ArgumentTypeError(f"{text!r} is not unstructured, double, 2:4 or a block such as block:64")
+    return text
 
 
 def sparsity(text: str) -> float:

@@ -7,6 +7,7 @@ from typing import Any
 from nullskip.bench import _terminal, _triton
 from nullskip.bench._break_even import Curve, curves
 from nullskip.bench._contest import DENSE, Result
+from nullskip.bench._options import EIGHT_BITS
 from nullskip.bench._terminal import UsageError
 
 SUFFIXES = (".png", ".svg", ".pdf")
@@ -56,7 +57,8 @@ def _draw(panel: Any, ours: Sequence[Curve], peers: Sequence[Curve]) -> None:
         panel.plot([], [], "x:", color="gray", label=f"tuned {_triton.NAME}, in the block's colour")
 
     dtype = ours[0].dtype
-    panel.set(title=dtype + ", against dense bfloat16" * (dtype == "int8"), xlabel="Blocks that are zero", yscale="log")
+    title = dtype + ", against dense bfloat16" * (dtype in EIGHT_BITS)
+    panel.set(title=title, xlabel="Blocks that are zero", yscale="log")
     panel.xaxis.set_major_formatter(ticker.PercentFormatter(1, decimals=0))
     panel.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 1.5, 2, 3, 5, 7), numticks=20))
     panel.yaxis.set_major_formatter(ticker.StrMethodFormatter("{x:g}×"))

@@ -55,6 +55,8 @@ def as_json(benchmark: str, machine: Mapping[str, Any], results: Sequence[Result
 def print_machine(machine: Mapping[str, Any]) -> None:
     versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
     print(f"{machine['hardware']}; {versions}")
+    if (tuned := machine.get("tuned_kernel_params")) is not None:
+        print(f"nullskip's kernels are {'tuned for this run' if tuned else 'untuned'}.")
 
 
 def print_tables(

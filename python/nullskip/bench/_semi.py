@@ -13,6 +13,7 @@ import nullskip as ns
 from nullskip.bench import _cusparselt, _timing
 from nullskip.bench._contest import DENSE, SUBJECT, Case, Contender, Contest, Shape, WrongResultError
 from nullskip.bench._layer import RandomLayer
+from nullskip.bench._quantized import FP8, UNQUANTIZED, QuantizedLayer
 
 PATTERN = "2:4"
 
@@ -26,6 +27,12 @@ SECTIONS = {
 }
 CUSTOM = "custom"
 TITLES = SECTIONS | {CUSTOM: "Your shapes"}
+EIGHT_BIT_SECTIONS = ("prefill", "decode")
+EIGHT_BIT_NOTE = """\
+In 8 bits, nullskip and the 8-bit peers get the same codes, x among them, and fp8 accumulates fast. nullskip applies a
+scale a row, a scale a token and a bias, and writes bfloat16. Peers write bare sums: dense int8 as int32, and the others
+as bfloat16. Plain dense is bfloat16. These are nullskip too: "float x" quantizes a bfloat16 x in the call, "accurate"
+promotes fp8 sums to float32, and "weight-only" multiplies by a bfloat16 x."""
 
 
 @dataclass(frozen=True)
@@ -74,17 +81,24 @@ WORKLOADS = {
 }
 
 
-def cases(sections: Sequence[str], shapes: Sequence[Shape], dtype: torch.dtype, device: torch.device) -> list[Case]:
-    """The built-in cases of `sections`, then one for each of the user's `shapes`."""
+def cases(
+    sections: Sequence[str], shapes: Sequence[Shape], dtype: torch.dtype, device: torch.device, *, tuned: bool = False
+) -> list[Case]:
+    """The built-in cases of those `sections` that `dtype` has, then one for each of the user's `shapes`."""
+    floats = dtype
+    product: Callable[[RandomLayer], Contest] = _product
+    if dtype.itemsize == 1:
+        floats, product = UNQUANTIZED, partial(_quantized_product, dtype=dtype)
+        sections = [section for section in sections if section in EIGHT_BIT_SECTIONS]
 
     def case(section: str, shape: Shape, contest: Callable[[RandomLayer], Contest], detail: str = "") -> Case:
         label = f"{shape.out_features}×{shape.in_features}" if section == "packing" else f"{shape} {detail}".strip()
-        group = shape.group if contest is _product else None
-        return Case(section, label, shape, dtype, lambda: contest(RandomLayer(shape, dtype, device, PATTERN)), group)
+        layer = partial(RandomLayer, shape, floats, device, PATTERN, tuned=tuned)
+        return Case(section, label, shape, dtype, lambda: contest(layer()), shape.group if contest is product else None)
 
     def built_in(work: Workload) -> Iterator[Case]:
-        yield from (case("prefill", shape, _product) for shape in work.prefill)
-        yield from (case("decode", shape, _product) for shape in work.decode)
+        yield from (case("prefill", shape, product) for shape in work.prefill)
+        yield from (case("decode", shape, product) for shape in work.decode)
         yield from (case("ragged", shape, partial(_ragged, neighbour=neighbour)) for shape, neighbour in work.ragged)
         yield from (case("ragged", shape, _strided, "strided") for shape in work.strided)
         yield from (case("fused", shape, _gelu, "bias + GELU") for shape in work.gelu)
@@ -95,7 +109,7 @@ def cases(sections: Sequence[str], shapes: Sequence[Shape], dtype: torch.dtype, 
         yield case("packing", work.packing, _packing)
 
     chosen = [each for each in built_in(WORKLOADS[device.type]) if each.section in sections]
-    return chosen + [case(CUSTOM, shape, _product) for shape in shapes]
+    return chosen + [case(CUSTOM, shape, product) for shape in shapes]
 
 
 def _product(layer: RandomLayer) -> Contest:
@@ -105,8 +119,24 @@ def _product(layer: RandomLayer) -> Contest:
     return Contest(contenders, layer.kernel(), read_floor_us=layer.read_floor_us(layer.packed))
 
 
+def _quantized_product(floats: RandomLayer, dtype: torch.dtype) -> Contest:
+    layer = QuantizedLayer(floats, dtype, bias=floats.random(floats.shape.out_features))
+    contenders = [layer.sparse(), *layer.dense()]
+    if floats.device.type == "cuda":
+        contenders += _cusparselt_on_codes(layer, floats.copies(layer.packed))
+    contenders += layer.other_uses()
+    return Contest(contenders, layer.kernel(), read_floor_us=floats.read_floor_us(layer.packed))
+
+
+def _cusparselt_on_codes(layer: QuantizedLayer, copies: int) -> Iterator[Contender]:
+    """With few tokens only the bytes count, so int8 is set against fp8 as well."""
+    also_fp8 = layer.dtype != FP8 and layer.floats.shape.is_decode
+    for each in (layer, QuantizedLayer(layer.floats, FP8)) if also_fp8 else (layer,):
+        yield from _cusparselt.products(each.weight.codes, each.x.codes, copies, each.check_sums)
+
+
 def _ragged(layer: RandomLayer, neighbour: Shape) -> Contest:
-    aligned = RandomLayer(neighbour, layer.dtype, layer.device, PATTERN)
+    aligned = RandomLayer(neighbour, layer.dtype, layer.device, PATTERN, tuned=layer.tuned)
     aligned.cold = layer.cold
     return Contest([layer.sparse(), layer.dense(), aligned.sparse("aligned")], layer.kernel())
 

@@ -18,7 +18,7 @@ MOST_COPIES = 64
 REPLAYS = 7
 REST_S = 0.03  # lets every contender start from an unthrottled card
 ROUGH_REPLAYS = 3  # enough to rank the candidates of a search
-ROUGH_REST_S = 0.005
+SHORT_REST_S = 0.005
 
 SHORTEST_SAMPLE_S = 0.003  # long beside the clock's resolution and a synchronization
 FEWEST_ROUNDS = 5
@@ -35,9 +35,12 @@ def cold_copies(nbytes: int) -> int:
     return max(2, min(MOST_COPIES, math.ceil(COLD_BYTES / max(nbytes, 1))))
 
 
-def graph_us(calls: Sequence[Call], *, rough: bool = False) -> float:
-    """The median microseconds a call, when all `calls` are replayed as one graph on the current GPU."""
-    replays, rest_s = (ROUGH_REPLAYS, ROUGH_REST_S) if rough else (REPLAYS, REST_S)
+def graph_us(calls: Sequence[Call], *, rough: bool = False, light: bool = False) -> float:
+    """The median microseconds a call, when all `calls` are replayed as one graph on the current GPU.
+
+    `light` calls are too short to throttle the card, so it needs little rest between them.
+    """
+    replays, rest_s = ROUGH_REPLAYS if rough else REPLAYS, SHORT_REST_S if rough or light else REST_S
     graph = _captured(calls)
     time.sleep(rest_s)
     graph.replay()  # not timed: it uploads the graph, and keeps the card busy while the next replay is launched

@@ -14,12 +14,12 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from nullskip.bench import _timing
 from nullskip.bench._contest import Contender
-from nullskip.bench._layer import Block
+from nullskip.bench._layer import Block, pad_tokens
+from nullskip.bench._quantized import FP8, UNQUANTIZED
 from nullskip.bench._timing import Call
 
 NAME = "Triton"
@@ -41,7 +41,7 @@ class Parameters(NamedTuple):
 
 
 # The best on an H100 for blocks of 64.
-_FLOAT_START, _INT8_START = Parameters(256, 4, 2, 4), Parameters(128, 4, 3, 4)
+_FLOAT_START, _CODES_START = Parameters(256, 4, 2, 4), Parameters(128, 4, 3, 4)
 
 _tuned: dict[Hashable, Parameters] = {}  # for each problem
 _latest: dict[Hashable, Parameters] = {}  # for each set of problems that share compiled kernels
@@ -83,23 +83,20 @@ class _Product:
         widest = next((width for width in _WIDTHS if width >= len(x)), _WIDTHS[-1])
         self.widths = [width for width in _WIDTHS if widest // 4 <= width <= widest]
         self.tokens = len(x) + -len(x) % widest
-        self.chosen = _INT8_START if x.dtype == torch.int8 else _FLOAT_START
+        self.chosen = _CODES_START if x.itemsize == 1 else _FLOAT_START
 
     def prepare(self) -> list[Call]:
         self._require_support()
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # that BSR is in beta
-            sparse = self.weight.to_sparse_bsr(self.block)
-        weights = [sparse.clone() for _ in range(self.copies)]
-        operand = F.pad(self.x, (0, 0, 0, self.tokens - len(self.x))).t()
+        weights = _bsr_copies(self.weight, self.block, self.copies)
+        operand = pad_tokens(self.x, self.widths[-1]).t()
         operand = operand if self.layout == "token-major x" else operand.contiguous()
-        y = operand.new_empty(len(self.weight), self.tokens)
+        y = operand.new_empty(len(self.weight), self.tokens, dtype=UNQUANTIZED if operand.dtype == FP8 else None)
 
         def calls(parameters: Parameters) -> list[Call]:
             return [partial(_multiply, each, operand, y, parameters, len(self.x)) for each in weights]
 
         family = self.block, self.x.dtype, self.x.device, self.tokens, self.layout
-        problem = family, self.weight.shape, sparse._nnz()
+        problem = family, self.weight.shape, weights[0]._nnz()
         if problem not in _tuned:
             start = self._fitted(_latest.get(family, self.chosen))
             _tuned[problem] = _latest[family] = descend(start, self._neighbours, partial(_times, calls, self.x))
@@ -111,7 +108,7 @@ class _Product:
         return " ".join(f"{name}={value}" for name, value in self.chosen.meta(self.tokens).items())
 
     def _require_support(self) -> None:
-        narrowest = 32 if self.x.dtype == torch.int8 else 16
+        narrowest = 32 if self.x.itemsize == 1 else 16
         if any(side & (side - 1) for side in self.block) or self.block.rows < 16 or self.block.columns < narrowest:
             raise RuntimeError(f"in this type, a block's sides must be powers of two, and at least 16x{narrowest}")
         if any(size % side for size, side in zip(self.weight.shape, self.block, strict=True)):
@@ -129,6 +126,20 @@ class _Product:
         width = min(point.width, self.widths[-1])
         fewest_warps = self.block.rows * width // (32 * _MOST_SUMS_A_THREAD)
         return point._replace(width=width, warps=max(point.warps, fewest_warps))
+
+
+def _bsr_copies(weight: Tensor, block: Block, copies: int) -> list[Tensor]:
+    """Torch finds no blocks in 8-bit floats, so it gets their bits as integers."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that BSR is in beta
+        found = (weight.view(torch.int8) if weight.dtype == FP8 else weight).to_sparse_bsr(block)
+        starts, columns, values = found.crow_indices(), found.col_indices(), found.values().view(weight.dtype)
+        return [
+            torch.sparse_bsr_tensor(
+                starts.clone(), columns.clone(), values.clone(), weight.shape, check_invariants=False
+            )
+            for _ in range(copies)
+        ]
 
 
 def _multiply(weight: Tensor, x: Tensor, y: Tensor, parameters: Parameters, tokens: int) -> Tensor:

@@ -17,8 +17,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import nullskip as ns
-from nullskip.bench import _terminal, _timing
-from nullskip.bench._contest import DENSE, SUBJECT, Entry, check_tokens, recording_errors
+from nullskip.bench import _terminal, _timing, _tuner
+from nullskip.bench._contest import DENSE, SUBJECT, Entry, check_tokens, recording_errors, sample_tokens
 
 NAME = "vit"
 MODELS = ("vit_b_16", "vit_h_14")
@@ -28,7 +28,6 @@ PRUNED = "dense, pruned"
 # The largest relative error that any token may have, without and with int8.
 _MLP_TOLERANCE = {False: 0.02, True: 0.06}
 _MODEL_TOLERANCE = {False: 0.1, True: 0.15}
-_CHECKED_TOKENS = 509
 
 # The part of max-autotune that helps: it halves the time of the layer norms. The rest only chooses cuBLAS again.
 _GPU_COMPILE_OPTIONS = {"coordinate_descent_tuning": True}
@@ -43,6 +42,7 @@ class Setup:
     sparsity: float
     int8: bool
     compiled: bool
+    tuned_kernel_params: bool = False
 
 
 @dataclass
@@ -101,7 +101,7 @@ class _Trial:
     def pruned(self, run: Run) -> None:
         if not hasattr(self, "images"):
             raise RuntimeError("the model or its input could not be made")
-        x = _sample(self._mlp_input()).float()
+        x = sample_tokens(self._mlp_input()).float()
         for layer in self.model.encoder.layers:
             first, second = layer.mlp[0], layer.mlp[3]
             for linear in (first, second):
@@ -119,6 +119,8 @@ class _Trial:
         if self.expected_features is None:
             raise RuntimeError("the pruned dense model gave no output to check it against")
         self._sparsify()
+        if self.setup.tuned_kernel_params:
+            _tuner.tune(self.model, [self.setup.batch_size * self.model.seq_length])
         run.mlp_error = self._check_mlps()
         tolerance = _MODEL_TOLERANCE[self.setup.int8]
         run.model_error = check_tokens("the encoder's output", self._first_call(run), self.expected_features, tolerance)
@@ -138,7 +140,7 @@ class _Trial:
         x, tolerance = self._mlp_input(), _MLP_TOLERANCE[self.setup.int8]
         pairs = enumerate(zip(self.model.encoder.layers, self.expected_mlps, strict=True))
         return max(
-            check_tokens(f"MLP {i}", _sample(layer.mlp(x)), expected, tolerance) for i, (layer, expected) in pairs
+            check_tokens(f"MLP {i}", sample_tokens(layer.mlp(x)), expected, tolerance) for i, (layer, expected) in pairs
         )
 
     def _mlp_input(self) -> Tensor:
@@ -150,7 +152,7 @@ class _Trial:
         """Gives the encoder's output. The logits would say nothing, since torchvision's head starts as zeros."""
         features: list[Tensor] = []
         start = time.perf_counter()
-        with self.model.encoder.register_forward_hook(lambda _module, _x, y: features.append(_sample(y).cpu())):
+        with self.model.encoder.register_forward_hook(lambda _module, _x, y: features.append(sample_tokens(y).cpu())):
             self.model(self.images)
         run.first_call_s = time.perf_counter() - start
         return features[0]
@@ -168,10 +170,3 @@ class _Trial:
 def _lay_out_as_later_layers(_module: nn.Module, arguments: tuple[Tensor]) -> Tensor:
     """Attention leaves the batch inside the sequence. With that from the start, one compiled graph serves all."""
     return arguments[0].transpose(0, 1).contiguous().transpose(0, 1)
-
-
-def _sample(y: Tensor) -> Tensor:
-    """Tokens that are spread evenly from the first to the last."""
-    rows = y.flatten(0, -2)
-    count = min(len(rows), _CHECKED_TOKENS)
-    return rows[torch.arange(count, device=y.device) * (len(rows) - 1) // max(count - 1, 1)]

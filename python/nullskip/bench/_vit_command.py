@@ -52,7 +52,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace, device: torch.device) -> list[str]:
     setup = _setup(options, device)
     _terminal.require("torchvision", "bench", "bench vit")
-    machine, runs = _machine.describe(device), _vit.measure(setup, device)
+    machine, runs = _machine.describe(device, setup.tuned_kernel_params), _vit.measure(setup, device)
     rows = [_row(each, setup, runs[0]) for each in runs]
     failures = [_describe_problem(each) for each in runs if each.ours and each.problem]
     if options.json:
@@ -68,16 +68,18 @@ def run(options: argparse.Namespace, device: torch.device) -> list[str]:
 def _setup(options: argparse.Namespace, device: torch.device) -> Setup:
     patterns = _semi_structured(options) if options.sparsity == "semi_structured" else _blocks(options)
     batch_size = options.batch_size or _BATCH_SIZES[device.type]
-    return Setup(options.model, batch_size, *patterns, int8=options.quantization, compiled=not options.no_compile)
+    return Setup(
+        options.model,
+        batch_size,
+        *patterns,
+        int8=options.quantization,
+        compiled=not options.no_compile,
+        tuned_kernel_params=options.tune_kernel_params,
+    )
 
 
 def _semi_structured(options: argparse.Namespace) -> tuple[str, str, float]:
-    given = {
-        "--bsr": options.bsr,
-        "--sp-linear-tile-size": options.sp_linear_tile_size,
-        "--quantization": options.quantization,
-    }
-    for flag, value in given.items():
+    for flag, value in {"--bsr": options.bsr, "--sp-linear-tile-size": options.sp_linear_tile_size}.items():
         if value:
             raise UsageError(f"{flag} is for blocks, but --sparsity is semi_structured; leave one of them out")
     if options.sparsity_linear not in (None, 0.5):

@@ -1,4 +1,4 @@
-"""Pruned weights for `bench layers` and `bench llm`: random ones, and what it takes to pack and check any."""
+"""Pruned weights for `bench layers`, `llm` and `tuning`: random ones, and what it takes to pack and check any."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 import nullskip as ns
-from nullskip.bench._options import FLOATS
+from nullskip.bench._options import EIGHT_BITS, FLOATS
 
 UNSTRUCTURED = "unstructured"
 DOUBLE = "double"
-STORAGE_TYPES = (*FLOATS, "int8", "float8_e4m3fn")
+STORAGE_TYPES = (*FLOATS, *EIGHT_BITS)
 LONGEST_OVER_MEAN = 5  # of a skewed mask's rows
 
 # The density of a double's square factor, in a square layer and in any other, as Double Sparse Factorization has it.
@@ -64,6 +64,12 @@ class RandomWeights:
         """Each entry is kept by chance, as when a random matrix is pruned by magnitude."""
         return self._masked(self._uniform(rows, columns) < density, density)
 
+    def pruned(self, rows: int, columns: int, pattern: str, sparsity: float = 0.5) -> Tensor:
+        """To 2:4, to blocks, or unstructured."""
+        if pattern == UNSTRUCTURED:
+            return self.even(rows, columns, 1 - sparsity)
+        return ns.prune(self._scaled(rows, columns, 1 - sparsity), pattern, sparsity)
+
     def skewed(self, rows: int, columns: int, non_zeros: int) -> Tensor:
         """Half of the rows are empty, and the others' lengths rise to LONGEST_OVER_MEAN times the mean of all."""
         live = (rows + 1) // 2
@@ -82,4 +88,7 @@ class RandomWeights:
         return torch.rand(size, generator=self._generator, device=self.device)
 
     def _masked(self, mask: Tensor, density: float) -> Tensor:
-        return self.normal(*mask.shape).mul_(max(density * mask.shape[1], 1) ** -0.5).mul_(mask)
+        return self._scaled(mask.shape[0], mask.shape[1], density).mul_(mask)
+
+    def _scaled(self, rows: int, columns: int, density: float) -> Tensor:
+        return self.normal(rows, columns).mul_(max(density * columns, 1) ** -0.5)
