@@ -28,6 +28,8 @@ from nullskip.bench import (
     _terminal,
     _triton,
     _tuner,
+    _tuning,
+    _tuning_command,
     _vit,
     _vit_command,
 )
@@ -72,6 +74,8 @@ def add_benchmarks(parser: argparse.ArgumentParser) -> None:
         _llm_command.add_options,
         _llm_command.run,
     )
+    tuning = "2:4 layers of real models, untuned, tuned and dense"
+    add(_tuning.NAME, tuning, _tuning_command.add_options, _tuning_command.run, tunable=False)
 
 
 def _run(benchmark: Benchmark, options: argparse.Namespace) -> int:
