@@ -54,7 +54,7 @@ class Runner {
 
  private:
   void copy_and_wait(void* to, const void* from, std::size_t bytes) const {
-    if (bytes == 0 || to == from) return;
+    if (bytes == 0 || to == nullptr || from == nullptr || to == from) return;
     if (gpu_) {
       cuda::copy_and_wait(to, from, bytes, context_.stream);
     } else {

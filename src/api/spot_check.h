@@ -16,7 +16,7 @@ class SpotCheck {
 
   // Fills the sampled tokens of y with NaN, calls `launch`, and tells whether they are right then.
   template <class Launch>
-  bool passes(Launch launch) const {
+  [[nodiscard]] bool passes(Launch launch) const {
     poison();
     launch();
     return is_right();

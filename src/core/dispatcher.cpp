@@ -17,8 +17,10 @@ constexpr double kUnsuited = 1.15;
 
 // For all dispatchers. A fork holds it, so that the child gets them whole and unlocked.
 std::mutex mutex;
-[[maybe_unused]] const int kForkHandlers =
-    pthread_atfork([] { mutex.lock(); }, [] { mutex.unlock(); }, [] { mutex.unlock(); });
+
+[[gnu::constructor]] void guard_forks() {
+  pthread_atfork([] { mutex.lock(); }, [] { mutex.unlock(); }, [] { mutex.unlock(); });
+}
 
 }  // namespace
 

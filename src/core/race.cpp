@@ -1,6 +1,7 @@
 #include "core/race.h"
 
 #include <algorithm>
+#include <functional>
 #include <limits>
 #include <numeric>
 
@@ -22,6 +23,13 @@ using Samples = std::vector<double>;
 double median(Samples samples) {
   std::ranges::sort(samples);
   return samples[(samples.size() - 1) / 2];
+}
+
+// Sorts a few items by a time. Ties keep their order.
+void rank(auto&& items, auto time) {
+  for (auto item = items.begin(); item != items.end(); ++item) {
+    std::rotate(std::ranges::upper_bound(items.begin(), item, std::invoke(time, *item), {}, time), item, item + 1);
+  }
 }
 
 // The rounds of one stage. Every other one runs backwards.
@@ -84,7 +92,7 @@ class Race {
       const double limit_us = cutoff * std::ranges::min(racers, {}, &Racer::best_us)->best_us();
       std::erase_if(racers, [&](const Racer* racer) { return racer != incumbent() && racer->best_us() > limit_us; });
     }
-    std::ranges::stable_sort(racers, {}, &Racer::us);
+    rank(racers, &Racer::us);
     return racers;
   }
 
@@ -139,7 +147,7 @@ std::vector<Trial> entrants(KernelTable table, const Problem& problem, double ho
     const Candidate row = assess(*kernel, problem);
     if (row.refusal == nullptr) kernels.push_back({{kernel}, row.estimated_us});
   }
-  std::ranges::stable_sort(kernels, {}, &Trial::estimated_us);
+  rank(kernels, &Trial::estimated_us);
   std::vector<Trial> field;
   for (const Trial& trial : kernels) {
     if (trial.estimated_us > hopeless * kernels.front().estimated_us) break;
@@ -161,7 +169,7 @@ std::vector<Trial> race(std::span<const Trial> field, Track& track) {
   if (kernels.empty()) return race.results();
   Race::Racers left = race.heats(kernels);
 
-  std::ranges::stable_sort(kernels, {}, &Racer::us);
+  rank(kernels, &Racer::us);
   kernels.resize(std::min(kernels.size(), kRefined));
   const Race::Racers alternatives = race.enter([&](const Choice& choice) {
     return choice.settings != Settings{} && std::ranges::any_of(kernels, [&](const Racer* best) {
@@ -192,7 +200,7 @@ std::vector<Trial> survey(std::span<const Trial> field, Track& track) {
 
 TuningRecord record_of(std::span<const Trial> results) {
   std::vector<Trial> ranked(results.begin(), results.end());
-  std::ranges::stable_sort(ranked.begin() + 1, ranked.end(), {}, &Trial::us);
+  rank(std::span(ranked).subspan(1), &Trial::us);
   TuningRecord record{};
   double winner_us = 0;
   double lowest_us = std::numeric_limits<double>::infinity();

@@ -20,9 +20,9 @@ std::string_view take(std::string_view& text, char separator) {
 
 template <class Number>
 bool read(std::string_view text, Number& number) {
-  const char* end = text.data() + text.size();
-  const auto [stop, error] = std::from_chars(text.data(), end, number);
-  return error == std::errc{} && stop == end && number >= 0 && std::isfinite(static_cast<double>(number));
+  const auto [stop, error] = std::from_chars(text.data(), text.data() + text.size(), number);
+  return error == std::errc{} && stop == text.data() + text.size() && number >= 0 &&
+         std::isfinite(static_cast<double>(number));
 }
 
 // Unlike to_string, it ignores the locale.

@@ -11,6 +11,7 @@
 namespace nullskip::torch {
 
 // python/nullskip/_native.py mirrors these two.
+// NOLINTBEGIN(misc-use-internal-linkage): exported functions take them
 struct Verdict {
   const char* kernel;
   Reason reason;
@@ -23,6 +24,7 @@ struct CandidateRow {
   double estimated_us;
   double measured_us;  // NaN unless tuning timed it
 };
+// NOLINTEND(misc-use-internal-linkage)
 
 namespace {
 

@@ -11,6 +11,7 @@
 namespace nullskip::torch {
 
 // python/nullskip/_tuner.py mirrors these three.
+// NOLINTBEGIN(misc-use-internal-linkage): exported functions take them
 struct WorkloadArgument {
   const nullskip_weight* weight;
   const nullskip_weight* second;  // null but for a double
@@ -33,6 +34,7 @@ struct TimesRow {
   double untuned_us;
   double dense_us;  // NaN if the dense weight does not fit
 };
+// NOLINTEND(misc-use-internal-linkage)
 
 namespace {
 
