@@ -6,6 +6,9 @@
 // wait for a store.
 #pragma once
 
+#include <array>
+#include <bit>
+
 #include "cuda/epilogue_rows.cuh"
 #include "cuda/output_slot.cuh"
 #include "cuda/ring.cuh"
@@ -20,10 +23,12 @@ struct RingOutput {
   Output output;
   bool y_mapped;
 
-  // Whether SlotEpilogue can serve, for products in `dtype`.
-  static bool fits_slots(const Output& output, DType dtype) {
+  // Whether SlotEpilogue can serve. A 16-bit x must have y's type.
+  static bool fits_slots(const Output& output, DType x_dtype) {
     const MatrixView& residual = output.residual;
-    return output.y.dtype == dtype && (residual.data == nullptr || (residual.dtype == dtype && is_mappable(residual)));
+    const DType dtype = output.y.dtype;
+    return size_of(dtype) == 2 && (size_of(x_dtype) == 1 || x_dtype == dtype) &&
+           (residual.data == nullptr || (residual.dtype == dtype && is_mappable(residual)));
   }
 
   explicit RingOutput(const Output& where) : output(where), y_mapped(has_whole_vectors(where.y)) {
@@ -33,14 +38,21 @@ struct RingOutput {
   }
 };
 
-template <class T, class Tile, class Ring>
+// In both epilogues, Step gives the Tile, its Sums, the type of x as Input, and kScaled if the weight has scales.
+template <class Step, class Ring>
 class SlotEpilogue {
+  using Tile = typename Step::Tile;
+  using Values = typename Tile::template SumsOf<float>;
   using Slot = OutputSlot<Tile, Ring::kSlotBytes>;
   static_assert(Tile::kTokens <= Ring::kMostResultSlots * Slot::kTokens);
   static_assert(Tile::kGroupBands <= 2);  // a lane holds one feature's bias
 
  public:
   static constexpr bool kHasStoringWarps = true;
+  static constexpr bool kScalesTokens = sizeof(typename Step::Input) == 1;
+
+  // The sums leave no registers for the tokens' scales, so each warp has a copy in shared memory.
+  static constexpr int kSharedBytes = kScalesTokens ? Tile::kWarps * Tile::kTokens * 4 : 0;
 
   // The producer thread's part.
   static NULLSKIP_DEVICE void open_slots(Ring& ring, const RingOutput& out, const Placement& tile) {
@@ -71,13 +83,15 @@ class SlotEpilogue {
     }
   }
 
-  // The consumers' part. It is made before the tile's products, which hide the loads of the bias.
-  NULLSKIP_DEVICE SlotEpilogue(const RingOutput& out, const Placement& tile, int group)
-      : out_(out), tile_(tile), group_(group) {
+  // The consumers' part. It is made before the tile's products, which hide the loads of the scales and the bias.
+  NULLSKIP_DEVICE SlotEpilogue(const RingOutput& out, const Placement& tile, int warp, u32 shared)
+      : out_(out), tile_(tile), group_(warp / kGroupWarps), token_scales_(shared + warp * Tile::kTokens * 4) {
+    if constexpr (kScalesTokens) fetch_token_scales();
     const MatrixView& bias = out.output.bias;
-    const int band = group * Tile::kGroupBands + lane_index() / 16;
+    const int band = group_ * Tile::kGroupBands + lane_index() / 16;
     const int feature =
         tile.feature + band * kBandFeatures + thread_index() % kGroupThreads / kWarpThreads * 16 + lane_index() % 16;
+    if (Step::kScaled && feature < out.output.y.cols) row_scale_ = out.output.row_scales[feature];
     if (bias.data == nullptr || feature >= bias.cols) return;
     const std::int64_t at = feature * bias.col_stride;
     if (bias.dtype == DType::float32) {
@@ -87,7 +101,11 @@ class SlotEpilogue {
     }
   }
 
-  NULLSKIP_DEVICE void finish(Ring& ring, typename Tile::Sums& sums) const {
+  NULLSKIP_DEVICE void finish(Ring& ring, const typename Step::Sums& sums) const {
+    if constexpr (kScalesTokens) {
+      ptx::wait_for_copies();
+      __syncwarp();
+    }
 #pragma unroll
     for (int first = 0; first < Tile::kTokens; first += Slot::kTokens) {
       if (first >= tile_.width) break;
@@ -100,6 +118,30 @@ class SlotEpilogue {
   static NULLSKIP_DEVICE float widen(u32 bits, DType dtype) {
     const float half = to_float(Half{static_cast<std::uint16_t>(bits)});
     return dtype == DType::float16 ? half : __uint_as_float(dtype == DType::bfloat16 ? bits << 16 : bits);
+  }
+
+  // A token past the last takes the last one's scale.
+  NULLSKIP_DEVICE void fetch_token_scales() const {
+    const MatrixView& scales = out_.output.x_scale;
+    __syncwarp();  // other lanes may still be reading the last tile's
+#pragma unroll
+    for (int i = 0; i < Tile::kTokens; i += kWarpThreads) {
+      const u32 to = token_scales_ + (i + lane_index()) * 4;
+      const int token = min(tile_.token + i + lane_index(), static_cast<int>(out_.output.y.rows) - 1);
+      if (scales.data == nullptr) {
+        ptx::store_float(to, 1);
+      } else {
+        ptx::copy_word(to, static_cast<const float*>(scales.data) + token * scales.row_stride);
+      }
+    }
+  }
+
+  // The term of each of this thread's features, given the lane's own.
+  static NULLSKIP_DEVICE std::array<float, 2 * Tile::kGroupBands> spread(float term) {
+    std::array<float, 2 * Tile::kGroupBands> terms;
+#pragma unroll
+    for (int i = 0; i < 2 * Tile::kGroupBands; ++i) terms[i] = __shfl_sync(~0U, term, 8 * i + lane_index() / 4);
+    return terms;
   }
 
   // Calls body(band, i) for every Stride-th sum of the slot that starts at token `first`.
@@ -115,20 +157,40 @@ class SlotEpilogue {
   }
 
   // Each stage is a pass over the slot's sums, so that there is one branch a stage and none a value.
-  NULLSKIP_DEVICE void finish_slot(const Ring& ring, typename Tile::Sums& sums, int first) const {
+  NULLSKIP_DEVICE void finish_slot(const Ring& ring, const typename Step::Sums& sums, int first) const {
     const Output& output = out_.output;
-    if (output.bias.data != nullptr) {
-      float bias[2 * Tile::kGroupBands];
-#pragma unroll
-      for (int i = 0; i < 2 * Tile::kGroupBands; ++i) {
-        bias[i] = __shfl_sync(~0U, widen(bias_bits_, output.bias.dtype), 8 * i + lane_index() / 4);
-      }
-      for_each_sum<1>(first, [&](int band, int i) { sums[band][i] += bias[2 * band + Tile::feature_offset(i) / 8]; });
+    Values values;
+    for_each_sum<1>(first, [&](int band, int i) { values[band][i] = static_cast<float>(sums[band][i]); });
+    if constexpr (kScalesTokens) scale_tokens(values, first);
+    if (Step::kScaled || output.bias.data != nullptr) {
+      const auto bias = spread(widen(bias_bits_, output.bias.dtype));
+      const auto scale = Step::kScaled ? spread(row_scale_) : bias;
+      for_each_sum<1>(first, [&](int band, int i) {
+        const int term = 2 * band + Tile::feature_offset(i) / 8;
+        values[band][i] = fmaf(values[band][i], Step::kScaled ? scale[term] : 1, bias[term]);
+      });
     }
     with_activation(output.activation, [&](auto function) {
-      for_each_sum<1>(first, [&](int band, int i) { sums[band][i] = function(sums[band][i]); });
+      for_each_sum<1>(first, [&](int band, int i) { values[band][i] = function(values[band][i]); });
     });
+    if constexpr (kScalesTokens) {
+      with_16_bit_type(output.y.dtype, [&]<class T>(T /*type*/) { write_slot<T>(ring, values, first); });
+    } else {
+      write_slot<typename Step::Input>(ring, values, first);
+    }
+  }
 
+  NULLSKIP_DEVICE void scale_tokens(Values& values, int first) const {
+    for_each_sum<4>(first, [&](int band, int i) {
+      if (band > 0) return;
+      const float2 scales = ptx::load_pair(token_scales_ + (Tile::first_token() + Tile::token_offset(i)) * 4);
+#pragma unroll
+      for (int j = 0; j < 4 * Tile::kGroupBands; ++j) values[j / 4][i + j % 4] *= j % 2 == 0 ? scales.x : scales.y;
+    });
+  }
+
+  template <class T>
+  NULLSKIP_DEVICE void write_slot(const Ring& ring, Values& sums, int first) const {
     // Eight sums are 16 features x 16 tokens across the warp: four matrices, of which this lane addresses one row.
     const int lane = lane_index();
     const int vector = thread_index() % kGroupThreads / kWarpThreads * 2 + lane / 8 % 2;
@@ -137,7 +199,7 @@ class SlotEpilogue {
     const auto row = [&](int band, int i) { return mine + band * Slot::kBandBytes + (2 * i - first) * kBoxRowBytes; };
 
     ring.wait_until_full();
-    if (output.residual.data != nullptr) {
+    if (out_.output.residual.data != nullptr) {
       for_each_sum<8>(first, [&](int band, int i) {
         u32 pairs[4];
         ptx::load_matrices_transposed(pairs, row(band, i));
@@ -162,31 +224,36 @@ class SlotEpilogue {
   const RingOutput& out_;
   Placement tile_;
   int group_;
-  u32 bias_bits_ = 0;  // of one of the warp's features, a lane each; converting it early would wait for the load
+  u32 token_scales_;
+  u32 bias_bits_ = 0;    // of one of the warp's features, a lane each; converting it early would wait for the load
+  float row_scale_ = 0;  // likewise
 };
 
 // For the rest, such as a float32 y or an unaligned residual: the general epilogue, with one slot as its buffer.
-template <class T, class Tile, class Ring>
+template <class Step, class Ring>
 class RowEpilogue {
+  using Tile = typename Step::Tile;
+  using Pair = PairOf<typename Step::Sum>;
   using Rows = SumRows<Tile>;
   static constexpr int kBatch = 8;
   static_assert(kBoxTokens * Rows::kRowBytes <= Ring::kSlotBytes && kBoxTokens % (kBatch * Rows::kRowsPerPass) == 0);
 
  public:
   static constexpr bool kHasStoringWarps = false;
+  static constexpr int kSharedBytes = 0;
 
   static NULLSKIP_DEVICE void open_slots(Ring& ring, const RingOutput& /*out*/, const Placement& /*tile*/) {
     ring.open(0);
     ring.advance();
   }
 
-  NULLSKIP_DEVICE RowEpilogue(const RingOutput& out, const Placement& tile, int group)
-      : output_(out.output), tile_(tile), group_(group) {}
+  NULLSKIP_DEVICE RowEpilogue(const RingOutput& out, const Placement& tile, int warp, u32 /*shared*/)
+      : output_(out.output), tile_(tile), group_(warp / kGroupWarps) {}
 
-  NULLSKIP_DEVICE void finish(Ring& ring, const typename Tile::Sums& sums) const {
+  NULLSKIP_DEVICE void finish(Ring& ring, const typename Step::Sums& sums) const {
     const Rows rows{ring.data()};
     ring.wait_until_full();
-    const PairFinisher<T> finish_pairs(output_, tile_.feature + Rows::my_feature());
+    const PairFinisher finish_pairs(output_, tile_.feature + Rows::my_feature());
     const int end = min(tile_.token + tile_.width, static_cast<int>(output_.y.rows));
 #pragma unroll 1
     for (int first = 0; tile_.token + first < end; first += kBoxTokens) {
@@ -197,9 +264,10 @@ class RowEpilogue {
       ptx::named_sync(1, Tile::kThreads);
 #pragma unroll 1
       for (int row = Rows::my_row(); row < kBoxTokens; row += kBatch * Rows::kRowsPerPass) {
-        float2 pairs[kBatch];
+        Pair pairs[kBatch];
 #pragma unroll
-        for (int i = 0; i < kBatch; ++i) pairs[i] = ptx::load_pair(rows.my_pair(row + i * Rows::kRowsPerPass));
+        for (int i = 0; i < kBatch; ++i)
+          pairs[i] = std::bit_cast<Pair>(ptx::load_pair(rows.my_pair(row + i * Rows::kRowsPerPass)));
         finish_pairs({tile_.token + first + row, Rows::kRowsPerPass, end}, pairs);
       }
       ptx::named_sync(1, Tile::kThreads);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/part_box.cuh"
+#include "cuda/ptx/codes.cuh"
 
 namespace nullskip::cuda {
 

@@ -6,7 +6,7 @@
 #include "core/quantize.h"
 #include "cuda/backend.h"
 #include "cuda/launch.cuh"
-#include "cuda/ptx/math.cuh"
+#include "cuda/ptx/codes.cuh"
 #include "cuda/ptx/sync.cuh"
 #include "cuda/tensor_map.h"
 

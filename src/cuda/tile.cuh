@@ -20,7 +20,8 @@ struct Tile {
 
   // Within its band, a thread's sum i belongs to feature first_feature() + feature_offset(i), and to token
   // first_token() + token_offset(i).
-  using Sums = float[Bands][Tokens / 2];
+  template <class Sum>
+  using SumsOf = Sum[Bands][Tokens / 2];
 
   static NULLSKIP_DEVICE int first_feature() {
     return thread_index() % kGroupThreads / kWarpThreads * 16 + lane_index() / 4;

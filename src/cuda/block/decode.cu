@@ -12,9 +12,9 @@
 #include "cuda/block/kernels.h"
 #include "cuda/cost.h"
 #include "cuda/launch.cuh"
+#include "cuda/ptx/codes.cuh"
 #include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/global.cuh"
-#include "cuda/ptx/math.cuh"
 #include "cuda/ptx/mma.cuh"
 #include "cuda/ptx/sync.cuh"
 #include "cuda/staging.h"
@@ -104,8 +104,8 @@ struct Batch {
         if constexpr (std::is_same_v<W, X>) {
           times_x(cells[cell][panel]);
         } else {
-          const uint2 upper = ptx::widen_codes<X>(cells[cell][panel][0]);
-          const uint2 lower = ptx::widen_codes<X>(cells[cell][panel][1]);
+          const uint2 upper = ptx::widen_codes<std::int8_t, X>(cells[cell][panel][0]);
+          const uint2 lower = ptx::widen_codes<std::int8_t, X>(cells[cell][panel][1]);
           times_x({upper.x, lower.x, upper.y, lower.y});
         }
       }

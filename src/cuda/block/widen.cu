@@ -2,7 +2,7 @@
 #include "cuda/block/cells.cuh"
 #include "cuda/block/widen.h"
 #include "cuda/launch.cuh"
-#include "cuda/ptx/math.cuh"
+#include "cuda/ptx/codes.cuh"
 #include "cuda/ptx/sync.cuh"
 
 namespace nullskip::cuda::block {
@@ -18,8 +18,8 @@ __global__ void __launch_bounds__(kThreads)
   ptx::wait_for_previous_kernel();
   if (chunk >= chunks) return;
   const auto widened = [](u32 first, u32 second) {
-    const uint2 low = ptx::widen_codes<T>(first);
-    const uint2 high = ptx::widen_codes<T>(second);
+    const uint2 low = ptx::widen_codes<std::int8_t, T>(first);
+    const uint2 high = ptx::widen_codes<std::int8_t, T>(second);
     return uint4{low.x, low.y, high.x, high.y};
   };
   const uint4 codes = from[chunk];

@@ -58,10 +58,15 @@ NULLSKIP_DEVICE int load_racing(const int* from) {
 }
 
 NULLSKIP_DEVICE void prefetch_line(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
+NULLSKIP_DEVICE void prefetch_line_to_l1(const void* from) { asm volatile("prefetch.global.L1 [%0];" ::"l"(from)); }
 
 // Starts to copy 16 bytes to shared memory, or zeros in their place if they are not `inside`.
 NULLSKIP_DEVICE void copy_vector(u32 to, const void* from, bool inside) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(inside ? 16 : 0) : "memory");
+}
+
+NULLSKIP_DEVICE void copy_word(u32 to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }
 
 NULLSKIP_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }

@@ -14,6 +14,12 @@ NULLSKIP_DEVICE u32 load_word(u32 address) {
   return word;
 }
 
+NULLSKIP_DEVICE u32 load_half_word(u32 address) {
+  u32 half;
+  asm volatile("ld.shared.u16 %0, [%1];" : "=r"(half) : "r"(address) : "memory");
+  return half;
+}
+
 NULLSKIP_DEVICE void store_word(u32 address, u32 word) {
   asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(word) : "memory");
 }

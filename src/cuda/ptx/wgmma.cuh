@@ -83,21 +83,27 @@ NULLSKIP_DEVICE void clear(Sum (&sums)[Count]) {
 #define NULLSKIP_SUMS_224(K) NULLSKIP_SUMS_192(K), NULLSKIP_SIXTEEN(K, 96)
 #define NULLSKIP_SUMS_256(K) NULLSKIP_SUMS_224(K), NULLSKIP_SIXTEEN(K, 112)
 
-// The last five arguments number the operands that follow the sums.
-#define NULLSKIP_SPARSE(type, n, A, B, META, SELECTOR, ADD)                                               \
+// The arguments in capitals number the operands that follow the sums.
+#define NULLSKIP_SPARSE(K, types, modifiers, n, A, B, META, SELECTOR, ADD)                                \
   asm volatile("{.reg .pred p; setp.ne.b32 p, %" #ADD ", 0;"                                              \
-               "wgmma.mma_async.sp.sync.aligned.m64n" #n "k32.f32." type "." type                         \
-               " {" NULLSKIP_LIST_##n "}, %" #A ", %" #B ", %" #META ", %" #SELECTOR ", p, 1, 1, 0, 0;}"  \
-               : NULLSKIP_SUMS_##n("+f") : "l"(a), "l"(b), "r"(metadata), "n"(Selector), "r"(add ? 1 : 0))
-#define NULLSKIP_SPARSE_WIDTH(n, ...)                                                            \
-  if constexpr (Width == (n) && std::is_same_v<T, Half>) NULLSKIP_SPARSE("f16", n, __VA_ARGS__); \
-  if constexpr (Width == (n) && std::is_same_v<T, BFloat16>) NULLSKIP_SPARSE("bf16", n, __VA_ARGS__);
+               "wgmma.mma_async.sp.sync.aligned.m64n" #n types " {" NULLSKIP_LIST_##n "}, %" #A ", %" #B  \
+               ", %" #META ", %" #SELECTOR ", p" modifiers ";}"                                           \
+               : NULLSKIP_SUMS_##n(K) : "l"(a), "l"(b), "r"(metadata), "n"(Selector), "r"(add ? 1 : 0))
+#define NULLSKIP_SPARSE_WIDTH(n, ...)                                                  \
+  if constexpr (Width == (n) && std::is_same_v<T, Half>)                               \
+    NULLSKIP_SPARSE("+f", "k32.f32.f16.f16", ", 1, 1, 0, 0", n, __VA_ARGS__);          \
+  if constexpr (Width == (n) && std::is_same_v<T, BFloat16>)                           \
+    NULLSKIP_SPARSE("+f", "k32.f32.bf16.bf16", ", 1, 1, 0, 0", n, __VA_ARGS__);        \
+  if constexpr (Width == (n) && std::is_same_v<T, Float8>)                             \
+    NULLSKIP_SPARSE("+f", "k64.f32.e4m3.e4m3", ", 1, 1", n, __VA_ARGS__);              \
+  if constexpr (Width == (n) && std::is_same_v<T, std::int8_t>)                        \
+    NULLSKIP_SPARSE("+r", "k64.s32.s8.s8", "", n, __VA_ARGS__);
 
-// sums[64 x Width] = a[64 x 32, 2:4] @ b[Width x 32]ᵀ, plus the old sums if `add`. It uses the first Width / 2 of each
-// thread's sums. Selector says which half of the threads supply the metadata.
+// sums[64 x Width] = a[64 x 64 bytes, 2:4] @ b[Width x 64 bytes]ᵀ, plus the old sums if `add`. It uses the first
+// Width / 2 of each thread's sums. In 16 bits, Selector says which half of the threads supply the metadata.
 template <class T, int Width, int Selector, int Count>
-NULLSKIP_DEVICE void wgmma_sparse(float (&sums)[Count], u64 a, u64 b, u32 metadata, bool add) {
-  static_assert(Width <= 2 * Count && Width <= 256 && (Width == 16 || Width % 32 == 0));
+NULLSKIP_DEVICE void wgmma_sparse(SumOf<T> (&sums)[Count], u64 a, u64 b, u32 metadata, bool add) {
+  static_assert(Width <= 2 * Count && Width <= 256 && (Width == 16 || Width % 32 == 0) && Selector < sizeof(T));
   NULLSKIP_SPARSE_WIDTH(16, 8, 9, 10, 11, 12)
   NULLSKIP_SPARSE_WIDTH(32, 16, 17, 18, 19, 20)
   NULLSKIP_SPARSE_WIDTH(64, 32, 33, 34, 35, 36)
@@ -107,6 +113,32 @@ NULLSKIP_DEVICE void wgmma_sparse(float (&sums)[Count], u64 a, u64 b, u32 metada
   NULLSKIP_SPARSE_WIDTH(192, 96, 97, 98, 99, 100)
   NULLSKIP_SPARSE_WIDTH(224, 112, 113, 114, 115, 116)
   NULLSKIP_SPARSE_WIDTH(256, 128, 129, 130, 131, 132)
+}
+
+#define NULLSKIP_HELD(type, n, A0, A1, A2, A3, B, META, SELECTOR, ADD)                                              \
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %" #ADD ", 0;"                                                        \
+               "wgmma.mma_async.sp.sync.aligned.m64n" #n "k32.f32." type "." type " {" NULLSKIP_LIST_##n "}, {%"    \
+               #A0 ", %" #A1 ", %" #A2 ", %" #A3 "}, %" #B ", %" #META ", %" #SELECTOR ", p, 1, 1, 0;}"             \
+               : NULLSKIP_SUMS_##n("+f")                                                                            \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(metadata), "n"(Selector), "r"(add ? 1 : 0))
+#define NULLSKIP_HELD_WIDTH(n, ...)                                                            \
+  if constexpr (Width == (n) && std::is_same_v<T, Half>) NULLSKIP_HELD("f16", n, __VA_ARGS__); \
+  if constexpr (Width == (n) && std::is_same_v<T, BFloat16>) NULLSKIP_HELD("bf16", n, __VA_ARGS__);
+
+// The same in 16 bits with `a` in registers. Of a warp's 16 rows, lane 4g + q holds the groups q and q + 4, each of row
+// g and then of row g + 8.
+template <class T, int Width, int Selector, int Count>
+NULLSKIP_DEVICE void wgmma_sparse(float (&sums)[Count], const u32 (&a)[4], u64 b, u32 metadata, bool add) {
+  static_assert(Width <= 2 * Count && Width <= 256 && (Width == 16 || Width % 32 == 0) && sizeof(T) == 2);
+  NULLSKIP_HELD_WIDTH(16, 8, 9, 10, 11, 12, 13, 14, 15)
+  NULLSKIP_HELD_WIDTH(32, 16, 17, 18, 19, 20, 21, 22, 23)
+  NULLSKIP_HELD_WIDTH(64, 32, 33, 34, 35, 36, 37, 38, 39)
+  NULLSKIP_HELD_WIDTH(96, 48, 49, 50, 51, 52, 53, 54, 55)
+  NULLSKIP_HELD_WIDTH(128, 64, 65, 66, 67, 68, 69, 70, 71)
+  NULLSKIP_HELD_WIDTH(160, 80, 81, 82, 83, 84, 85, 86, 87)
+  NULLSKIP_HELD_WIDTH(192, 96, 97, 98, 99, 100, 101, 102, 103)
+  NULLSKIP_HELD_WIDTH(224, 112, 113, 114, 115, 116, 117, 118, 119)
+  NULLSKIP_HELD_WIDTH(256, 128, 129, 130, 131, 132, 133, 134, 135)
 }
 
 #define NULLSKIP_DENSE(K, types, modifiers, n, A, B, ADD)                                                     \
@@ -119,6 +151,8 @@ NULLSKIP_DEVICE void wgmma_sparse(float (&sums)[Count], u64 a, u64 b, u32 metada
     NULLSKIP_DENSE("+f", "k16.f32.f16.f16", ", 1, 1, %" #TRANSPOSED ", 0", n, A, B, ADD);                     \
   if constexpr (Width == (n) && std::is_same_v<T, BFloat16>)                                                  \
     NULLSKIP_DENSE("+f", "k16.f32.bf16.bf16", ", 1, 1, %" #TRANSPOSED ", 0", n, A, B, ADD);                   \
+  if constexpr (Width == (n) && std::is_same_v<T, Float8>)                                                    \
+    NULLSKIP_DENSE("+f", "k32.f32.e4m3.e4m3", ", 1, 1", n, A, B, ADD);                                        \
   if constexpr (Width == (n) && std::is_same_v<T, std::int8_t>)                                               \
     NULLSKIP_DENSE("+r", "k32.s32.s8.s8", "", n, A, B, ADD);
 

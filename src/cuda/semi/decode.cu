@@ -34,8 +34,24 @@ struct Arguments {
   DecodeProblem problems[kMostTogether];
 };
 
-template <class Tile>
-using DecodeRing = Ring<Step<Tile>::kSlotBytes, Tile::kWarps, RoundRobin>;
+template <class Step>
+using DecodeRing = Ring<Step::kSlotBytes, Step::Tile::kWarps, RoundRobin>;
+
+// Promoted sums take the registers twice, for which three warpgroups of 128 tokens have no room.
+template <Route How, class Tile>
+using DecodeTile =
+    std::conditional_t<How == Route::promoted && (Tile::kGroups * Tile::kTokens > 256), cuda::Tile<3, 1, 96>, Tile>;
+
+// A step of one widened tile is so small that its latency would set the pace, so it takes two where x is small too.
+template <class X, Route How, class Tile>
+using DecodeStep = Step<X, How, DecodeTile<How, Tile>, How == Route::widened && Tile::kTokens <= 64 ? 2 : 1>;
+
+// Promoting costs nothing beside the wait for memory, so fast_accum changes nothing here.
+template <class Tile, class Body>
+auto with_step(const Problem& problem, Body body) {
+  return with_route<false>(problem,
+                           [&]<class X, class How>(X, How) { return body(DecodeStep<X, How::value, Tile>{}); });
+}
 
 // This CTA's part of the grid [splits][feature tiles][token tiles].
 template <class Tile>
@@ -66,8 +82,8 @@ struct Share {
 };
 
 // Tokens go round the cluster's CTAs, and each adds up all the partial sums of its own.
-template <class T, class Tile>
-NULLSKIP_DEVICE void reduce(SumRows<Tile> rows, const PairFinisher<T>& finish, const Share<Tile>& share, int end) {
+template <class Pair, class Tile>
+NULLSKIP_DEVICE void reduce(SumRows<Tile> rows, const PairFinisher& finish, const Share<Tile>& share, int end) {
   using Rows = SumRows<Tile>;
   constexpr int kBatch = Tile::kTokens < 8 * Rows::kRowsPerPass ? Tile::kTokens / Rows::kRowsPerPass : 8;
   constexpr int kRanksAtOnce = 16 / kBatch;  // 16 loads in flight
@@ -75,17 +91,18 @@ NULLSKIP_DEVICE void reduce(SumRows<Tile> rows, const PairFinisher<T>& finish, c
                     end};
 #pragma unroll 1
   for (; tokens.has(0); tokens.first = tokens[kBatch]) {
-    float2 sums[kBatch] = {};
+    Pair sums[kBatch] = {};
 #pragma unroll 1
     for (int first = 0; first < share.splits; first += kRanksAtOnce) {
-      float2 parts[kRanksAtOnce][kBatch] = {};
+      Pair parts[kRanksAtOnce][kBatch] = {};
 #pragma unroll
       for (int rank = 0; rank < kRanksAtOnce; ++rank) {
         if (first + rank == share.splits) break;
         const Rows peer{ptx::peer_address(rows.memory, first + rank)};
 #pragma unroll
         for (int i = 0; i < kBatch; ++i) {
-          if (tokens.has(i)) parts[rank][i] = ptx::load_pair_from_peer(peer.my_pair(tokens[i] - share.tile.token));
+          if (!tokens.has(i)) continue;
+          parts[rank][i] = std::bit_cast<Pair>(ptx::load_pair_from_peer(peer.my_pair(tokens[i] - share.tile.token)));
         }
       }
 #pragma unroll
@@ -98,18 +115,20 @@ NULLSKIP_DEVICE void reduce(SumRows<Tile> rows, const PairFinisher<T>& finish, c
   }
 }
 
-template <class T, class Tile>
-__global__ void __launch_bounds__(Tile::kThreads + kWarpThreads) decode_kernel(const __grid_constant__ Arguments args) {
+template <class Step>
+__global__ void __launch_bounds__(Step::Tile::kThreads + kWarpThreads)
+    decode_kernel(const __grid_constant__ Arguments args) {
+  using Tile = typename Step::Tile;
   extern __shared__ __align__(kSlotAlignment) std::byte memory[];
-  DecodeRing<Tile> ring(shared_address(memory), RoundRobin(args.slots));
+  DecodeRing<Step> ring(shared_address(memory), RoundRobin(args.slots));
   const Share<Tile> share(args);
   const DecodeProblem& problem = share.problem;
   const int warp = warp_index();
   if (warp == Tile::kWarps && ptx::elect_one()) {
-    const int bytes = min(args.prefetch_steps, share.end - share.begin) * kTileBytes;
+    const int bytes = min(args.prefetch_steps, share.end - share.begin) * Step::kBandBytes;
 #pragma unroll
     for (int band = 0; band < Tile::kBands; ++band)
-      ptx::bulk_prefetch(problem.weight.tile(share.tile, band, share.begin), bytes);
+      ptx::bulk_prefetch(problem.weight.at<Step>(share.tile, band, share.begin), bytes);
     if (!args.gathers) ptx::prefetch_map(problem.x_map);
   }
   ring.initialize(warp);
@@ -119,36 +138,41 @@ __global__ void __launch_bounds__(Tile::kThreads + kWarpThreads) decode_kernel(c
     if (!ptx::elect_one()) return;
 #pragma unroll 1
     for (int step = share.begin; step < share.end; ++step)
-      load_step<Tile, ptx::Reuse::unlikely>(ring, problem.x_map, problem.weight, share.tile, step);
+      load_step<Step, ptx::Reuse::unlikely>(ring, problem.x_map, problem.weight, share.tile, step);
     ptx::start_next_kernel();
     return;  // the cluster's barrier does not wait for threads that have exited
   }
 
-  const PairFinisher<T> finish(problem.output, share.tile.feature + SumRows<Tile>::my_feature());
-  typename Tile::Sums sums;
+  const PairFinisher finish(problem.output, share.tile.feature + SumRows<Tile>::my_feature());
+  if (sizeof(typename Step::Input) == 1 && thread_index() < Tile::kTokens)
+    finish.prefetch(share.tile.token + thread_index());
+  typename Step::Sums sums;
   const int steps = share.end - share.begin;
-  const bool gathers = Tile::kTokens == GatheredX::kTileTokens && args.gathers;
-  const GatheredX gathered(shared_address(memory) + gathered_offset<Tile>(args.slots),
+  const bool gathers = kMayGather<Step> && args.gathers;
+  const GatheredX gathered(shared_address(memory) + gathered_offset<Step>(args.slots),
                            static_cast<int>(problem.x.rows));
-  if (gathers) gathered.gather<Tile::kThreads>(problem.x, share.begin, steps);
-  multiply<T, Tile, Tile::kTokens>(sums, ring, steps, warp / kGroupWarps, [&](u32 slot, int step, int half) {
-    return gathers ? gathered.operand((2 * step + half) * kTileColumns / 2) : XInSlot{}(slot, step, half);
-  });
+  if (gathers) gathered.gather<Tile::kThreads>(problem.x, share.begin * Step::kBoxes, steps * Step::kBoxes);
+  multiply<Step, Tile::kTokens>(sums, ring, problem.weight, steps, warp / kGroupWarps,
+                                [&](u32 slot, int step, int slice) {
+                                  return gathers ? gathered.operand(step * Step::kColumns + slice * kBoxColumns / 2)
+                                                 : XInSlot<Step>{}(slot, step, slice);
+                                });
 
   const SumRows<Tile> rows{shared_address(memory)};
   ptx::named_sync(1, Tile::kThreads);  // the rows take the place of the ring
   rows.template write<Tile::kTokens>(sums, 0, warp / kGroupWarps);
   ptx::cluster_sync_shared();
-  reduce(rows, finish, share, min(share.tile.token + Tile::kTokens, static_cast<int>(problem.output.y.rows)));
+  reduce<PairOf<typename Step::Sum>>(rows, finish, share,
+                                     min(share.tile.token + Tile::kTokens, static_cast<int>(problem.output.y.rows)));
   ptx::cluster_sync_shared();  // peers may still be reading this CTA's rows
 }
 
-template <class Tile>
+template <class Step>
 void launch_unstaged(std::span<const Problem> problems, const Context& context) {
-  const DecodeConfig<Tile> config(problems);
+  const DecodeConfig<Step> config(problems);
   const auto part = [&](const Problem& problem) {
     return DecodeProblem{config.gathers ? CUtensorMap{} : make_tensor_map(problem.x, config.width), problem.x,
-                         problem.output, WeightTiles(problem)};
+                         problem.output, WeightTiles(problem, Step::kColumns)};
   };
   const DecodeProblem first = part(problems[0]);
   Arguments args{.width = config.gathers ? 0 : config.width,
@@ -162,34 +186,44 @@ void launch_unstaged(std::span<const Problem> problems, const Context& context) 
     args.problems[i] = part(problems[i]);
   }
   const LaunchShape shape{.grid = dim3(config.splits, config.feature_tiles, config.token_tiles),
-                          .block = dim3(Tile::kThreads + kWarpThreads),
+                          .block = dim3(Step::Tile::kThreads + kWarpThreads),
                           .shared_bytes = config.shared_bytes(),
                           .cluster = config.splits,
                           .dependent = true};
-  with_16_bit_type(first.x.dtype, [&]<class T>(T /*type*/) { launch<decode_kernel<T, Tile>>(shape, context, args); });
+  launch<decode_kernel<Step>>(shape, context, args);
 }
 
-template <class Tile>
+template <class Step>
 Staging staging(const Problem& problem) {
-  return {problem, is_mappable(problem.x) || DecodeConfig<Tile>(problem).gathers};
+  return {problem, is_mappable(problem.x) || DecodeConfig<Step>(problem).gathers};
 }
 
 template <class Tile>
 void launch_any(const Problem& problem, const Context& context) {
-  staging<Tile>(problem).for_each_pass(context, [](const Problem& part, const Context& rest) {
-    launch_unstaged<Tile>({&part, 1}, rest);
+  with_step<Tile>(problem, [&]<class Step>(Step /*step*/) {
+    staging<Step>(problem).for_each_pass(context, [](const Problem& part, const Context& rest) {
+      launch_unstaged<Step>({&part, 1}, rest);
+    });
   });
 }
 
 template <class Tile>
 void launch_together(std::span<const Problem> problems, const Context& context) {
-  if (std::ranges::all_of(problems, is_mappable, &Problem::x)) return launch_unstaged<Tile>(problems, context);
+  if (std::ranges::all_of(problems, is_mappable, &Problem::x)) {
+    return with_step<Tile>(problems[0], [&]<class Step>(Step /*step*/) { launch_unstaged<Step>(problems, context); });
+  }
   for (const Problem& problem : problems) launch_any<Tile>(problem, context);
 }
 
 template <class Tile>
 std::size_t workspace_bytes(const Problem& problem) {
-  return staging<Tile>(problem).bytes();
+  return with_step<Tile>(problem, [&]<class Step>(Step /*step*/) { return staging<Step>(problem).bytes(); });
+}
+
+template <class Tile>
+std::vector<Settings> alternatives(const Problem& problem) {
+  return with_step<Tile>(problem,
+                         [&]<class Step>(Step /*step*/) { return DecodeConfig<Step>(problem).alternatives(); });
 }
 
 const char* supports(const Problem& problem) {
@@ -199,7 +233,8 @@ const char* supports(const Problem& problem) {
 
 template <class Tile>
 double estimated_us(const Problem& problem) {
-  return staging<Tile>(problem).estimated_us(decode_us<Tile>);
+  return with_step<Tile>(
+      problem, [&]<class Step>(Step /*step*/) { return staging<Step>(problem).estimated_us(decode_us<Step>); });
 }
 
 template <class Tile>
@@ -211,7 +246,8 @@ constexpr Kernel row(const char* name) noexcept {
           .workspace_bytes = workspace_bytes<Tile>,
           .estimated_us = estimated_us<Tile>,
           .launch = launch_any<Tile>,
-          .launch_together = launch_together<Tile>};
+          .launch_together = launch_together<Tile>,
+          .alternatives = alternatives<Tile>};
 }
 
 }  // namespace

@@ -3,27 +3,35 @@
 
 #include <algorithm>
 #include <span>
+#include <vector>
 
 #include "cuda/epilogue_rows.cuh"
 #include "cuda/gathered_x.cuh"
 #include "cuda/launch.cuh"
-#include "cuda/semi/mainloop.cuh"
+#include "cuda/semi/step.cuh"
 
 namespace nullskip::cuda::semi {
 
 // In shared memory, a gathered x follows the ring.
-template <class Tile>
+template <class Step>
 constexpr int gathered_offset(int slots) {
-  return round_up(ring_bytes(Step<Tile>::kSlotBytes, slots), 128);
+  return round_up(ring_bytes(Step::kSlotBytes, slots), 128);
 }
 
-template <class Tile>
+template <class Step>
+constexpr bool kMayGather = Step::Tile::kTokens == GatheredX::kTileTokens && sizeof(typename Step::Input) == 2;
+
+template <class Step>
 struct DecodeConfig {
+  using Tile = typename Step::Tile;
+  static constexpr int kMostSplits = 8;  // the largest cluster that every Hopper has
+
   int multiprocessors;
   int width;
   int token_tiles;
   int feature_tiles = 0;  // of all problems
-  int splits = 8;
+  int stages;             // or zero
+  int splits = kMostSplits;
   int most_steps = 0;
   double read_us = 0;
   bool gathers;
@@ -34,16 +42,18 @@ struct DecodeConfig {
   explicit DecodeConfig(std::span<const Problem> problems)
       : multiprocessors(device_info(problems[0].device().index).multiprocessors),
         width(std::min(Tile::kTokens, static_cast<int>(problems[0].tokens()))),
-        token_tiles(ceil_div(static_cast<int>(problems[0].tokens()), Tile::kTokens)) {
+        token_tiles(ceil_div(static_cast<int>(problems[0].tokens()), Tile::kTokens)),
+        stages(problems[0].settings.stages) {
     for (const Problem& problem : problems) {
-      const WeightTiles weight(problem);
+      const WeightTiles weight(problem, Step::kColumns);
       feature_tiles += feature_tiles_of(weight);
-      splits = std::min(splits, splits_for(weight));
+      const int asked = problem.settings.splits;
+      splits = std::min(splits, asked > 0 ? std::min(asked, weight.steps) : splits_for(weight));
       most_steps = std::max(most_steps, weight.steps);
       read_us += weight.read_us();
     }
     const MatrixView& x = problems[0].x;
-    gathers = Tile::kTokens == GatheredX::kTileTokens && GatheredX::is_quick(x, steps()) && !is_mappable(x);
+    gathers = kMayGather<Step> && GatheredX::is_quick(x, steps() * Step::kBoxes) && !is_mappable(x);
   }
 
   static int feature_tiles_of(const WeightTiles& weight) { return ceil_div(weight.bands, Tile::kBands); }
@@ -66,21 +76,41 @@ struct DecodeConfig {
   // fair; it is also about what memory delivers between one kernel's last load and the next one's first.
   [[nodiscard]] int steps_in_flight() const {
     constexpr std::int64_t kBytes = 8'000'000;
-    const std::int64_t count = ceil_div(kBytes, std::int64_t{feature_tiles} * splits * Step<Tile>::kWeightBytes);
+    const std::int64_t count = ceil_div(kBytes, std::int64_t{feature_tiles} * splits * Step::kWeightBytes);
     return std::min(static_cast<int>(count), steps());
   }
 
-  [[nodiscard]] int slots() const { return std::min(std::max(steps_in_flight(), 6), slots_for(resident())); }
+  [[nodiscard]] int slots() const {
+    if (stages > 0) return std::clamp(stages, kFewestSlots, slots_for(1));
+    return std::min(std::max(steps_in_flight(), 6), slots_for(resident()));
+  }
 
   // More than the ring needs, where that keeps a second CTA away.
   [[nodiscard]] int shared_bytes() const {
-    return resident() == 1 ? hopper_shared_bytes(1) : gathered_offset<Tile>(slots()) + gathered_bytes();
+    const bool alone = stages > 0 ? slots() > slots_for(2) : resident() == 1;
+    return alone ? hopper_shared_bytes(1) : gathered_offset<Step>(slots()) + gathered_bytes();
+  }
+
+  // Other splits that fit the GPU, and the rings with which one to four CTAs share a multiprocessor.
+  [[nodiscard]] std::vector<Settings> alternatives() const {
+    std::vector<Settings> all;
+    for (const int count : {1, 2, 3, 4, 6, 8}) {
+      const int ctas = feature_tiles * token_tiles * count;
+      const bool fits = count <= most_steps && ctas <= 4 * multiprocessors && 4 * count >= splits;
+      if (count != splits && fits) all.push_back({.splits = count});
+    }
+    for (const int ctas : {1, 2, 3, 4}) {
+      const Settings ring{.stages = slots_for(ctas)};
+      const bool is_new = ring.stages != slots() && std::ranges::count(all, ring) == 0;
+      if (ring.stages >= kFewestSlots && is_new) all.push_back(ring);
+    }
+    return all;
   }
 
  private:
   static constexpr int kSumBytes = Tile::kTokens * SumRows<Tile>::kRowBytes;  // which take the ring's place
-  static constexpr int kFewestSlots = std::max(3, ceil_div(kSumBytes, Step<Tile>::kSlotBytes));
-  static_assert(kFewestSlots <= 6);
+  static constexpr int kFewestSlots = std::max(3, ceil_div(kSumBytes, Step::kSlotBytes));
+  static_assert(kFewestSlots <= 6 && kFewestSlots <= ring_slots(Step::kSlotBytes, hopper_shared_bytes(1)));
 
   // Bandwidth is shared out by multiprocessor, so two CTAs on one would finish late. A cluster must lie within one GPC,
   // and only pairs divide every GPC evenly.
@@ -95,21 +125,23 @@ struct DecodeConfig {
     return most;
   }
 
-  [[nodiscard]] int gathered_bytes() const { return gathers ? GatheredX::bytes(width, steps()) : 0; }
+  [[nodiscard]] int gathered_bytes() const { return gathers ? GatheredX::bytes(width, steps() * Step::kBoxes) : 0; }
 
   [[nodiscard]] int slots_for(int ctas) const {
-    return ring_slots(Step<Tile>::kSlotBytes, hopper_shared_bytes(ctas) - round_up(gathered_bytes(), 128));
+    return ring_slots(Step::kSlotBytes, hopper_shared_bytes(ctas) - round_up(gathered_bytes(), 128));
   }
 };
 
-template <class Tile>
+template <class Step>
 double decode_us(const Problem& problem) {
-  const DecodeConfig<Tile> config(problem);
+  using Tile = typename Step::Tile;
+  const DecodeConfig<Step> config(problem);
   const double waves = config.waves();
   const double idle = 1 - config.ctas() / (waves * config.multiprocessors);
   const double read_us = config.read_us * (1 + 0.6 * (config.token_tiles - 1) + 0.25 * idle);
-  const double load_us = (Step<Tile>::kWeightBytes + config.width * kBoxRowBytes) / 100e3;
-  const double step_us = std::max(0.1, waves * std::max(load_us, Tile::kFeatures * Tile::kTokens * 1.6e-5));
+  const double load_us = (Step::kWeightBytes + config.width * Step::kBoxes * kBoxRowBytes) / 100e3;
+  const double step_us =
+      std::max(0.1, waves * std::max(load_us, Step::kBoxes * Tile::kFeatures * Tile::kTokens * 1.6e-5));
   const double finish_us = waves * Tile::kFeatures * config.width * 1.6e-4 + 0.21 * (config.splits - 1);
   return 1.8 + overlapped(read_us, config.steps() * step_us) + finish_us;
 }

@@ -24,32 +24,46 @@ struct Arguments {
   Schedule schedule;
 };
 
-template <class Tile>
-constexpr int kSlots = ring_slots(Step<Tile>::kSlotBytes, hopper_shared_bytes(1));
+template <class Step>
+constexpr int kSlots = ring_slots(Step::kSlotBytes, hopper_shared_bytes(1));
 
-template <class Tile>
-using PrefillRing = Ring<Step<Tile>::kSlotBytes, Tile::kWarps, Overtaking<kSlots<Tile>>>;
+template <class Step>
+constexpr int kRingBytes = ring_bytes(Step::kSlotBytes, kSlots<Step>);
 
-// The general epilogue needs more registers than the largest tile leaves.
-template <class Tile>
-constexpr bool kHasRowEpilogue = sizeof(typename Tile::Sums) <= 160 * sizeof(float);
+template <class Step>
+using PrefillRing = Ring<Step::kSlotBytes, Step::Tile::kWarps, Overtaking<kSlots<Step>>>;
 
-// A wgmma's width is part of the instruction, so each width has a loop of its own.
-template <class T, class Tile, int Width = Tile::kTokens>
-NULLSKIP_DEVICE void multiply_width(typename Tile::Sums& sums, PrefillRing<Tile>& ring, int steps, int group,
-                                    int width) {
-  if constexpr (Width > kBoxTokens) {
-    if (width < Width) return multiply_width<T, Tile, Width - kBoxTokens>(sums, ring, steps, group, width);
-  }
-  multiply<T, Tile, Width>(sums, ring, steps, group);
+// The largest tile leaves no registers for the general epilogue, or for promoted sums.
+template <class Tile>
+constexpr bool kIsLargest = Tile::kGroupBands > 1;
+
+// Promoted sums take the registers twice, so their tiles are narrower.
+template <class X, Route How, class Tile>
+using PrefillStep = Step<X, How, std::conditional_t<How == Route::promoted, cuda::Tile<2, 1, 192>, Tile>>;
+
+template <class Tile, class Body>
+auto with_step(const Problem& problem, Body body) {
+  return with_route<true>(problem,
+                          [&]<class X, class How>(X, How) { return body(PrefillStep<X, How::value, Tile>{}); });
 }
 
-template <class T, class Tile, template <class, class, class> class EpilogueOf>
-__global__ void __launch_bounds__(Tile::kThreads + kGroupThreads, 1)
+// A wgmma's width is part of the instruction, so each width has a loop of its own.
+template <class Step, int Width = Step::Tile::kTokens>
+NULLSKIP_DEVICE void multiply_width(typename Step::Sums& sums, PrefillRing<Step>& ring, const WeightTiles& weight,
+                                    int group, int width) {
+  if constexpr (Width > kBoxTokens) {
+    if (width < Width) return multiply_width<Step, Width - kBoxTokens>(sums, ring, weight, group, width);
+  }
+  multiply<Step, Width>(sums, ring, weight, weight.steps, group);
+}
+
+template <class Step, template <class, class> class EpilogueOf>
+__global__ void __launch_bounds__(Step::Tile::kThreads + kGroupThreads, 1)
     prefill_kernel(const __grid_constant__ Arguments args) {
-  using Epilogue = EpilogueOf<T, Tile, PrefillRing<Tile>>;
+  using Tile = typename Step::Tile;
+  using Epilogue = EpilogueOf<Step, PrefillRing<Step>>;
   extern __shared__ __align__(kSlotAlignment) std::byte memory[];
-  PrefillRing<Tile> ring(shared_address(memory), {});
+  PrefillRing<Step> ring(shared_address(memory), {});
   const Schedule& schedule = args.schedule;
   const int first = static_cast<int>(blockIdx.x);
   const int stride = static_cast<int>(gridDim.x);
@@ -63,9 +77,9 @@ __global__ void __launch_bounds__(Tile::kThreads + kGroupThreads, 1)
     ptx::take_registers<232>();
     for (int item = first; item < schedule.items(); item += stride) {
       const Placement tile = schedule.place(item);
-      const Epilogue epilogue(args.out, tile, warp / kGroupWarps);
-      typename Tile::Sums sums;
-      multiply_width<T, Tile>(sums, ring, args.weight.steps, warp / kGroupWarps, tile.width);
+      const Epilogue epilogue(args.out, tile, warp, shared_address(memory) + kRingBytes<Step>);
+      typename Step::Sums sums;
+      multiply_width<Step>(sums, ring, args.weight, warp / kGroupWarps, tile.width);
       epilogue.finish(ring, sums);
     }
     return;
@@ -78,7 +92,7 @@ __global__ void __launch_bounds__(Tile::kThreads + kGroupThreads, 1)
       const CUtensorMap& x = tile.width == Tile::kTokens ? args.x_wide : args.x_narrow;
 #pragma unroll 1
       for (int step = 0; step < args.weight.steps; ++step) {
-        load_step<Tile, ptx::Reuse::likely>(ring, x, args.weight, tile, step);
+        load_step<Step, ptx::Reuse::likely>(ring, x, args.weight, tile, step);
       }
       Epilogue::open_slots(ring, args.out, tile);
     }
@@ -95,42 +109,45 @@ __global__ void __launch_bounds__(Tile::kThreads + kGroupThreads, 1)
   }
 }
 
-template <class Tile>
+template <class Step>
 Waves schedule_for(const Problem& problem) {
+  const WeightTiles weight(problem, Step::kColumns);
   return make_schedule({.out = static_cast<int>(problem.out()),
                         .tokens = static_cast<int>(problem.tokens()),
                         .ctas = device_info(problem.device().index).multiprocessors,
-                        .tile_features = Tile::kFeatures,
-                        .wide = Tile::kTokens,
+                        .tile_features = Step::Tile::kFeatures,
+                        .wide = Step::Tile::kTokens,
                         .granule = kBoxTokens,
                         .overhead_tokens = 48,
-                        .reading_tokens = 3,
-                        .feature_tile_bytes = std::int64_t{WeightTiles(problem).steps} * Step<Tile>::kWeightBytes});
+                        .reading_tokens = Step::kRoute == Route::widened ? 2 : 3,
+                        .feature_tile_bytes = std::int64_t{weight.steps} * Step::kWeightBytes});
 }
 
-template <class Tile>
+template <class Step, template <class, class> class Epilogue>
 void launch_mappable(const Problem& problem, const Context& context) {
-  const Schedule schedule = schedule_for<Tile>(problem).schedule;
+  constexpr int kSharedBytes = kRingBytes<Step> + Epilogue<Step, PrefillRing<Step>>::kSharedBytes;
+  static_assert(kSharedBytes <= hopper_shared_bytes(1));
+  const Schedule schedule = schedule_for<Step>(problem).schedule;
   const Arguments args{make_tensor_map(problem.x, schedule.wide), make_tensor_map(problem.x, schedule.narrow),
-                       RingOutput(problem.output), WeightTiles(problem), schedule};
+                       RingOutput(problem.output), WeightTiles(problem, Step::kColumns), schedule};
   const int multiprocessors = device_info(problem.device().index).multiprocessors;
   // An early start saves a microsecond or two, but a launch of many waves measures up to 4% slower with it.
   const LaunchShape shape{.grid = dim3(std::min(schedule.items(), multiprocessors)),
-                          .block = dim3(Tile::kThreads + kGroupThreads),
-                          .shared_bytes = ring_bytes(Step<Tile>::kSlotBytes, kSlots<Tile>),
+                          .block = dim3(Step::Tile::kThreads + kGroupThreads),
+                          .shared_bytes = kSharedBytes,
                           .dependent = schedule.items() <= 2 * multiprocessors};
-  with_16_bit_type(problem.x.dtype, [&]<class T>(T /*type*/) {
-    if constexpr (kHasRowEpilogue<Tile>) {
-      if (!RingOutput::fits_slots(problem.output, problem.x.dtype))
-        return launch<prefill_kernel<T, Tile, RowEpilogue>>(shape, context, args);
-    }
-    launch<prefill_kernel<T, Tile, SlotEpilogue>>(shape, context, args);
-  });
+  launch<prefill_kernel<Step, Epilogue>>(shape, context, args);
 }
 
 template <class Tile>
 void launch_any(const Problem& problem, const Context& context) {
-  Staging(problem).for_each_pass(context, launch_mappable<Tile>);
+  with_step<Tile>(problem, [&]<class Step>(Step /*step*/) {
+    if constexpr (!kIsLargest<Tile>) {
+      if (!RingOutput::fits_slots(problem.output, problem.x.dtype))
+        return Staging(problem).for_each_pass(context, launch_mappable<Step, RowEpilogue>);
+    }
+    Staging(problem).for_each_pass(context, launch_mappable<Step, SlotEpilogue>);
+  });
 }
 
 std::size_t staging_bytes(const Problem& problem) { return Staging(problem).bytes(); }
@@ -143,18 +160,24 @@ const char* supports(const Problem& problem) {
       problem.tokens() / kBoxTokens * ceil_div<std::int64_t>(problem.out(), Tile::kFeatures) > kMost) {
     return "it takes at most 2^30 tokens and tiles";
   }
-  if (!kHasRowEpilogue<Tile> && !RingOutput::fits_slots(problem.output, problem.x.dtype)) {
-    return "it needs the output and the residual in the weight's type, and the residual's rows aligned to 16 bytes";
+  if (!kIsLargest<Tile>) return nullptr;
+  if (problem.x.dtype == DType::float8_e4m3fn && !problem.weight.format.fast_accum) {
+    return "it needs fast_accum for an e4m3 x";
+  }
+  if (!RingOutput::fits_slots(problem.output, problem.x.dtype)) {
+    return "it needs one 16-bit type for a float x, the output and the residual, whose rows must be aligned to 16 "
+           "bytes";
   }
   return nullptr;
 }
 
-template <class Tile>
+template <class Step>
 double prefill_us(const Problem& problem) {
-  const WeightTiles weight(problem);
-  const auto [schedule, wide_waves, narrow_waves] = schedule_for<Tile>(problem);
+  using Tile = typename Step::Tile;
+  const WeightTiles weight(problem, Step::kColumns);
+  const auto [schedule, wide_waves, narrow_waves] = schedule_for<Step>(problem);
   const auto tile_us = [&](double width) {
-    const double load_us = (Step<Tile>::kWeightBytes + width * kBoxRowBytes) / 140e3;
+    const double load_us = (Step::kWeightBytes + width * kBoxRowBytes) / 140e3;
     const double multiply_us = Tile::kFeatures * width * 6.5e-6;
     return weight.steps * std::max(0.18, load_us + multiply_us) + Tile::kFeatures * width * 8e-5;
   };
@@ -168,7 +191,8 @@ double prefill_us(const Problem& problem) {
 
 template <class Tile>
 double estimated_us(const Problem& problem) {
-  return Staging(problem).estimated_us(prefill_us<Tile>);
+  return with_step<Tile>(problem,
+                         [&]<class Step>(Step /*step*/) { return Staging(problem).estimated_us(prefill_us<Step>); });
 }
 
 template <class Tile>

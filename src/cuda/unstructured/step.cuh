@@ -4,8 +4,8 @@
 #include <array>
 #include <bit>
 
+#include "cuda/ptx/codes.cuh"
 #include "cuda/ptx/global.cuh"
-#include "cuda/ptx/math.cuh"
 #include "formats/unstructured_layout.h"
 
 namespace nullskip::cuda::unstructured {
