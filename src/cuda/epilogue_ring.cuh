@@ -101,7 +101,7 @@ class SlotEpilogue {
     }
   }
 
-  NULLSKIP_DEVICE void finish(Ring& ring, const typename Step::Sums& sums) const {
+  NULLSKIP_DEVICE void finish(Ring& ring, typename Step::Sums& sums) const {
     if constexpr (kScalesTokens) {
       ptx::wait_for_copies();
       __syncwarp();
@@ -109,7 +109,13 @@ class SlotEpilogue {
 #pragma unroll
     for (int first = 0; first < Tile::kTokens; first += Slot::kTokens) {
       if (first >= tile_.width) break;
-      finish_slot(ring, sums, first);
+      if constexpr (std::is_same_v<typename Step::Sum, float>) {
+        finish_slot(ring, sums, first);
+      } else {
+        Values values;
+        for_each_sum<1>(first, [&](int band, int i) { values[band][i] = static_cast<float>(sums[band][i]); });
+        finish_slot(ring, values, first);
+      }
       ring.advance_past_results(first / Slot::kTokens);
     }
   }
@@ -157,10 +163,8 @@ class SlotEpilogue {
   }
 
   // Each stage is a pass over the slot's sums, so that there is one branch a stage and none a value.
-  NULLSKIP_DEVICE void finish_slot(const Ring& ring, const typename Step::Sums& sums, int first) const {
+  NULLSKIP_DEVICE void finish_slot(const Ring& ring, Values& values, int first) const {
     const Output& output = out_.output;
-    Values values;
-    for_each_sum<1>(first, [&](int band, int i) { values[band][i] = static_cast<float>(sums[band][i]); });
     if constexpr (kScalesTokens) scale_tokens(values, first);
     if (Step::kScaled || output.bias.data != nullptr) {
       const auto bias = spread(widen(bias_bits_, output.bias.dtype));
@@ -181,11 +185,15 @@ class SlotEpilogue {
   }
 
   NULLSKIP_DEVICE void scale_tokens(Values& values, int first) const {
+    const u32 mine = token_scales_ + fresh_lane_index() % 4 * 8;
     for_each_sum<4>(first, [&](int band, int i) {
       if (band > 0) return;
-      const float2 scales = ptx::load_pair(token_scales_ + (Tile::first_token() + Tile::token_offset(i)) * 4);
+      if (i % 8 == 0) __syncwarp();  // or ptxas loads all scales at once, and spills
+      const float2 scales = ptx::load_pair(mine + Tile::token_offset(i) * 4);
 #pragma unroll
-      for (int j = 0; j < 4 * Tile::kGroupBands; ++j) values[j / 4][i + j % 4] *= j % 2 == 0 ? scales.x : scales.y;
+      for (int j = 0; j < 4 * Tile::kGroupBands; ++j) {
+        values[j / 4][i + j % 4] *= j % 2 == 0 ? scales.x : scales.y;
+      }
     });
   }
 

@@ -38,19 +38,18 @@ template <class Step>
 using DecodeRing = Ring<Step::kSlotBytes, Step::Tile::kWarps, RoundRobin>;
 
 // Promoted sums take the registers twice, for which three warpgroups of 128 tokens have no room.
-template <Route How, class Tile>
+template <Mode How, class Tile>
 using DecodeTile =
-    std::conditional_t<How == Route::promoted && (Tile::kGroups * Tile::kTokens > 256), cuda::Tile<3, 1, 96>, Tile>;
+    std::conditional_t<How == Mode::promoted && (Tile::kGroups * Tile::kTokens > 256), cuda::Tile<3, 1, 96>, Tile>;
 
 // A step of one widened tile is so small that its latency would set the pace, so it takes two where x is small too.
-template <class X, Route How, class Tile>
-using DecodeStep = Step<X, How, DecodeTile<How, Tile>, How == Route::widened && Tile::kTokens <= 64 ? 2 : 1>;
+template <class X, Mode How, class Tile>
+using DecodeStep = Step<X, How, DecodeTile<How, Tile>, How == Mode::widened && Tile::kTokens <= 64 ? 2 : 1>;
 
 // Promoting costs nothing beside the wait for memory, so fast_accum changes nothing here.
 template <class Tile, class Body>
 auto with_step(const Problem& problem, Body body) {
-  return with_route<false>(problem,
-                           [&]<class X, class How>(X, How) { return body(DecodeStep<X, How::value, Tile>{}); });
+  return with_mode<false>(problem, [&]<class X, class How>(X, How) { return body(DecodeStep<X, How::value, Tile>{}); });
 }
 
 // This CTA's part of the grid [splits][feature tiles][token tiles].
@@ -147,6 +146,7 @@ __global__ void __launch_bounds__(Step::Tile::kThreads + kWarpThreads)
   if (sizeof(typename Step::Input) == 1 && thread_index() < Tile::kTokens)
     finish.prefetch(share.tile.token + thread_index());
   typename Step::Sums sums;
+  begin_sums<Step>(sums);
   const int steps = share.end - share.begin;
   const bool gathers = kMayGather<Step> && args.gathers;
   const GatheredX gathered(shared_address(memory) + gathered_offset<Step>(args.slots),

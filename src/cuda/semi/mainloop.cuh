@@ -114,15 +114,18 @@ class BandInRegisters {
 template <class Step, int Width, class Ring, class X>
 class StepProducts {
   static constexpr int kBands = Step::Tile::kGroupBands;
-  static constexpr bool kWidens = Step::kRoute == Route::widened;
+  static constexpr bool kWidens = Step::kMode == Mode::widened;
   using Band = std::conditional_t<kWidens, BandInRegisters<Step>, BandInSlot<Step>>;
   using Sums = typename Step::Sums;
+
+  // Where no registers are left for a second step's codes or places, the other warpgroup fills the gap.
+  static constexpr bool kOverlaps = kWidens ? Step::Tile::kTokens <= 128 : Step::kTiles * kBands <= 2;
 
  public:
   NULLSKIP_DEVICE StepProducts(Ring& ring, const WeightTiles& weight, int group, X x)
       : ring_(ring), weight_(weight), my_tiles_(Step::kXBytes + group * kBands * Step::kBandBytes), x_(x) {}
 
-  // `add` says that an earlier step is in flight.
+  // `add` says that this step follows another since the last wait.
   NULLSKIP_DEVICE void issue(Sums& sums, int step, bool add) {
     u64 slices[Step::kSlices];
 #pragma unroll
@@ -141,16 +144,22 @@ class StepProducts {
                                            add);
     }
     ptx::wgmma_commit();
-    // Two widened bands leave no registers for a second step's weights. The other warpgroup fills the gap.
-    ptx::wgmma_wait<(kWidens && kBands > 1) ? 0 : 1>();
-    if (add) Ring::release(running_);
-    running_ = ring_.barriers();
+    if constexpr (kOverlaps) {
+      ptx::wgmma_wait<1>();
+      if (add) Ring::release(running_);
+      running_ = ring_.barriers();
+    } else {
+      ptx::wgmma_wait<0>();
+      Ring::release(ring_.barriers());
+    }
     ring_.advance();
   }
 
   NULLSKIP_DEVICE void wait(Sums& sums) const {
-    ptx::wgmma_wait<0>();
-    Ring::release(running_);
+    if constexpr (kOverlaps) {
+      ptx::wgmma_wait<0>();
+      Ring::release(running_);
+    }
 #pragma unroll
     for (int band = 0; band < kBands; ++band) ptx::pin(sums[band]);
   }
@@ -163,17 +172,27 @@ class StepProducts {
   SlotBarriers running_{};
 };
 
-// Sets the first Width tokens of `sums` to the product over the ring's next `steps` slots, of which there is at least
-// one. It takes two steps a turn, since a wgmma in flight still reads its registers.
+// Promoted sums must start from zero. Integer ones need not, but the first wgmma only ignores its old sums, so ptxas
+// would keep the last tile's alive beside their floats.
+template <class Step>
+NULLSKIP_DEVICE void begin_sums(typename Step::Sums& sums) {
+  if constexpr (Step::kMode == Mode::promoted || std::is_integral_v<typename Step::Sum>) {
+#pragma unroll
+    for (auto& band : sums) ptx::clear(band);
+  }
+}
+
+// Gives the first Width tokens of begun `sums` the product over the ring's next `steps` slots, of which there is at
+// least one. It takes two steps a turn, since a wgmma in flight still reads its registers.
 template <class Step, int Width, class Ring, class X = XInSlot<Step>>
 NULLSKIP_DEVICE void multiply(typename Step::Sums& sums, Ring& ring, const WeightTiles& weight, int steps, int group,
                               X x = {}) {
   StepProducts<Step, Width, Ring, X> products(ring, weight, group, x);
   __builtin_assume(steps > 0);  // a path around the loop would make ptxas serialize the wgmmas
-  if constexpr (Step::kRoute == Route::promoted) {
+  if constexpr (Step::kMode == Mode::promoted) {
     static_assert(Step::Tile::kGroupBands == 1);
     typename Step::Sums narrow;
-    ptx::clear(sums[0]);
+    ptx::clear(narrow[0]);
 #pragma unroll 1
     for (int step = 0; step < steps; step += 2) {
       products.issue(narrow, step, false);

@@ -1,112 +1,24 @@
-// 2:4 for many tokens on Hopper: persistent and warp-specialized, one CTA a multiprocessor.
-//
-// Two consumer warpgroups multiply steps (mainloop.cuh). In a third, one thread loads and the other warps store
-// (epilogue_ring.cuh). All three roles walk the same tiles (schedule.h) and the same ring.
-//
-// A sparse wgmma is bound by reading its operands from shared memory, and the card then runs at its power limit. So
-// the main tile is the largest that fits the registers: it moves the fewest bytes.
+// The rows of Hopper's 2:4 prefill kernel (prefill_kernel.cuh).
 #include <algorithm>
 
-#include "cuda/epilogue_ring.cuh"
-#include "cuda/launch.cuh"
 #include "cuda/semi/kernels.h"
-#include "cuda/semi/mainloop.cuh"
+#include "cuda/semi/prefill_kernel.cuh"
 #include "cuda/staging.h"
 
 namespace nullskip::cuda::semi {
 namespace {
 
-struct Arguments {
-  CUtensorMap x_wide;
-  CUtensorMap x_narrow;
-  RingOutput out;
-  WeightTiles weight;
-  Schedule schedule;
-};
-
-template <class Step>
-constexpr int kSlots = ring_slots(Step::kSlotBytes, hopper_shared_bytes(1));
-
-template <class Step>
-constexpr int kRingBytes = ring_bytes(Step::kSlotBytes, kSlots<Step>);
-
-template <class Step>
-using PrefillRing = Ring<Step::kSlotBytes, Step::Tile::kWarps, Overtaking<kSlots<Step>>>;
-
-// The largest tile leaves no registers for the general epilogue, or for promoted sums.
+// The largest tile leaves no registers for the general epilogue, for widened codes, or for promoted sums.
 template <class Tile>
 constexpr bool kIsLargest = Tile::kGroupBands > 1;
 
 // Promoted sums take the registers twice, so their tiles are narrower.
-template <class X, Route How, class Tile>
-using PrefillStep = Step<X, How, std::conditional_t<How == Route::promoted, cuda::Tile<2, 1, 192>, Tile>>;
-
 template <class Tile, class Body>
 auto with_step(const Problem& problem, Body body) {
-  return with_route<true>(problem,
-                          [&]<class X, class How>(X, How) { return body(PrefillStep<X, How::value, Tile>{}); });
-}
-
-// A wgmma's width is part of the instruction, so each width has a loop of its own.
-template <class Step, int Width = Step::Tile::kTokens>
-NULLSKIP_DEVICE void multiply_width(typename Step::Sums& sums, PrefillRing<Step>& ring, const WeightTiles& weight,
-                                    int group, int width) {
-  if constexpr (Width > kBoxTokens) {
-    if (width < Width) return multiply_width<Step, Width - kBoxTokens>(sums, ring, weight, group, width);
-  }
-  multiply<Step, Width>(sums, ring, weight, weight.steps, group);
-}
-
-template <class Step, template <class, class> class EpilogueOf>
-__global__ void __launch_bounds__(Step::Tile::kThreads + kGroupThreads, 1)
-    prefill_kernel(const __grid_constant__ Arguments args) {
-  using Tile = typename Step::Tile;
-  using Epilogue = EpilogueOf<Step, PrefillRing<Step>>;
-  extern __shared__ __align__(kSlotAlignment) std::byte memory[];
-  PrefillRing<Step> ring(shared_address(memory), {});
-  const Schedule& schedule = args.schedule;
-  const int first = static_cast<int>(blockIdx.x);
-  const int stride = static_cast<int>(gridDim.x);
-  const int warp = warp_index();
-  ptx::start_next_kernel();
-  if (warp == Tile::kWarps) ptx::prefetch_map(schedule.wide_tiles > 0 ? args.x_wide : args.x_narrow);
-  ring.initialize(warp);
-  ptx::wait_for_previous_kernel();
-
-  if (warp < Tile::kWarps) {
-    ptx::take_registers<232>();
-    for (int item = first; item < schedule.items(); item += stride) {
-      const Placement tile = schedule.place(item);
-      const Epilogue epilogue(args.out, tile, warp, shared_address(memory) + kRingBytes<Step>);
-      typename Step::Sums sums;
-      multiply_width<Step>(sums, ring, args.weight, warp / kGroupWarps, tile.width);
-      epilogue.finish(ring, sums);
-    }
-    return;
-  }
-
-  ptx::give_up_registers<40>();
-  if (warp == Tile::kWarps && ptx::elect_one()) {
-    for (int item = first; item < schedule.items(); item += stride) {
-      const Placement tile = schedule.place(item);
-      const CUtensorMap& x = tile.width == Tile::kTokens ? args.x_wide : args.x_narrow;
-#pragma unroll 1
-      for (int step = 0; step < args.weight.steps; ++step) {
-        load_step<Step, ptx::Reuse::likely>(ring, x, args.weight, tile, step);
-      }
-      Epilogue::open_slots(ring, args.out, tile);
-    }
-  }
-  if constexpr (Epilogue::kHasStoringWarps) {
-    const int storing_warp = warp - Tile::kWarps - 1;
-    if (storing_warp < 0 || (storing_warp > 0 && args.out.y_mapped)) return;
-    u32 parities = 0;
-    for (int item = first; item < schedule.items(); item += stride) {
-#pragma unroll 1
-      for (int step = 0; step < args.weight.steps; ++step) ring.advance();
-      Epilogue::store_slots(ring, parities, args.out, schedule.place(item), storing_warp);
-    }
-  }
+  return with_mode<true>(problem, [&]<class X, class How>(X, How) {
+    using Fitting = std::conditional_t<How::value == Mode::widened, cuda::Tile<2, 1, 256>, cuda::Tile<2, 1, 192>>;
+    return body(Step<X, How::value, std::conditional_t<How::value == Mode::direct, Tile, Fitting>>{});
+  });
 }
 
 template <class Step>
@@ -119,7 +31,7 @@ Waves schedule_for(const Problem& problem) {
                         .wide = Step::Tile::kTokens,
                         .granule = kBoxTokens,
                         .overhead_tokens = 48,
-                        .reading_tokens = Step::kRoute == Route::widened ? 2 : 3,
+                        .reading_tokens = Step::kMode == Mode::widened ? 2 : 3,
                         .feature_tile_bytes = std::int64_t{weight.steps} * Step::kWeightBytes});
 }
 
@@ -128,8 +40,8 @@ void launch_mappable(const Problem& problem, const Context& context) {
   constexpr int kSharedBytes = kRingBytes<Step> + Epilogue<Step, PrefillRing<Step>>::kSharedBytes;
   static_assert(kSharedBytes <= hopper_shared_bytes(1));
   const Schedule schedule = schedule_for<Step>(problem).schedule;
-  const Arguments args{make_tensor_map(problem.x, schedule.wide), make_tensor_map(problem.x, schedule.narrow),
-                       RingOutput(problem.output), WeightTiles(problem, Step::kColumns), schedule};
+  const PrefillArguments args{make_tensor_map(problem.x, schedule.wide), make_tensor_map(problem.x, schedule.narrow),
+                              RingOutput(problem.output), WeightTiles(problem, Step::kColumns), schedule};
   const int multiprocessors = device_info(problem.device().index).multiprocessors;
   // An early start saves a microsecond or two, but a launch of many waves measures up to 4% slower with it.
   const LaunchShape shape{.grid = dim3(std::min(schedule.items(), multiprocessors)),
@@ -161,6 +73,7 @@ const char* supports(const Problem& problem) {
     return "it takes at most 2^30 tokens and tiles";
   }
   if (!kIsLargest<Tile>) return nullptr;
+  if (problem.x.dtype != problem.weight.format.dtype) return "it needs x in the weight's type";
   if (problem.x.dtype == DType::float8_e4m3fn && !problem.weight.format.fast_accum) {
     return "it needs fast_accum for an e4m3 x";
   }

@@ -22,20 +22,20 @@ using nullskip::semi::kTileRows;
 static_assert(kTileRows == kBandFeatures && kTileColumns == kBoxColumns);
 
 // How the weight meets x.
-enum class Route : std::uint8_t {
+enum class Mode : std::uint8_t {
   direct,    // both have one type, and wgmma reads them as they lie
   promoted,  // the same for e4m3, with the tensor cores' narrow sums added to float32 ones every two steps
   widened,   // codes of either type become x's 16-bit type in registers
 };
 
-template <class X, Route How, class TileOf, int Boxes = 1>
+template <class X, Mode How, class TileOf, int Boxes = 1>
 struct Step {
   using Input = X;
   using Tile = TileOf;
   using Sum = SumOf<X>;
   using Sums = typename Tile::template SumsOf<Sum>;
-  static constexpr Route kRoute = How;
-  static constexpr bool kScaled = sizeof(X) == 1 || How == Route::widened;  // whether the weight is codes
+  static constexpr Mode kMode = How;
+  static constexpr bool kScaled = sizeof(X) == 1 || How == Mode::widened;  // whether the weight is codes
 
   static constexpr int kBoxes = Boxes;
   static constexpr int kBoxBytes = Tile::kTokens * kBoxRowBytes;
@@ -52,20 +52,20 @@ struct Step {
   static_assert(kTiles <= (kScaled ? 2 : 1));  // which the layout pads a row to
 };
 
-// Calls body(a value of x's type, the route as a constant), for a problem that supports_hopper takes.
+// Calls body(a value of x's type, the mode as a constant), for a problem that supports_hopper takes.
 template <bool MayAccumulateFast, class Body>
-auto with_route(const Problem& problem, Body body) {
-  using Direct = std::integral_constant<Route, Route::direct>;
+auto with_mode(const Problem& problem, Body body) {
+  using Direct = std::integral_constant<Mode, Mode::direct>;
   const Format& format = problem.weight.format;
   if (problem.x.dtype == DType::int8) return body(std::int8_t{}, Direct{});
   if (problem.x.dtype == DType::float8_e4m3fn) {
     if constexpr (MayAccumulateFast) {
       if (format.fast_accum) return body(Float8{}, Direct{});
     }
-    return body(Float8{}, std::integral_constant<Route, Route::promoted>{});
+    return body(Float8{}, std::integral_constant<Mode, Mode::promoted>{});
   }
   return with_16_bit_type(problem.x.dtype, [&](auto x) {
-    return is_float(format.dtype) ? body(x, Direct{}) : body(x, std::integral_constant<Route, Route::widened>{});
+    return is_float(format.dtype) ? body(x, Direct{}) : body(x, std::integral_constant<Mode, Mode::widened>{});
   });
 }
 
