@@ -67,6 +67,11 @@ constexpr decltype(auto) with_16_bit_type(DType dtype, Body&& body) {
   return dtype == DType::float16 ? body(Half{}) : body(BFloat16{});
 }
 
+template <class Body>
+constexpr decltype(auto) with_code_type(DType dtype, Body&& body) {
+  return dtype == DType::int8 ? body(std::int8_t{}) : body(Float8{});
+}
+
 NULLSKIP_HOST_DEVICE float to_float(float value) { return value; }
 
 NULLSKIP_HOST_DEVICE float to_float(std::int8_t value) { return value; }

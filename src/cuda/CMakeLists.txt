@@ -1,19 +1,23 @@
 find_package(CUDAToolkit REQUIRED)
 
 set(hopper_sources block/prefill_by_bands.cu block/prefill_by_tokens.cu block/prefill.cu block/decode.cu block/widen.cu
-  semi/decode.cu semi/prefill.cu staging.cu)
-set(portable_sources quantize.cu sweep.cu block/plain.cu semi/plain.cu
-  unstructured/decode.cu unstructured/expansion.cu unstructured/plain.cu)
+  semi/decode.cu semi/prefill.cu)
+set(portable_sources quantize.cu staging.cu unstructured/decode.cu unstructured/expansion.cu unstructured/plain.cu)
+set(ampere_sources sweep.cu block/plain.cu block/sm80_decode.cu semi/plain.cu)
 
-# nvcc compiles each file for its own architectures: wgmma exists only in sm_90a, and the rest runs on 8.0 and later.
-add_library(nullskip_cuda STATIC
-  device.cpp kernels.cpp schedule.cpp stopwatch.cpp tensor_map.cpp unstructured/expand.cpp
-  ${portable_sources} ${hopper_sources})
+# nvcc compiles each file for its own architectures. wgmma exists only in sm_90a. Portable files run on 8.0 and later,
+# and use more of Hopper where they can. Ampere's have one PTX for all, so that a Hopper tests the very code that other
+# GPUs run. Both kinds embed that PTX for GPUs after Hopper.
+add_library(nullskip_cuda STATIC device.cpp kernels.cpp schedule.cpp stopwatch.cpp tensor_map.cpp
+  ampere/plan.cpp unstructured/expand.cpp
+  ${hopper_sources} ${portable_sources} ${ampere_sources})
 set_target_properties(nullskip_cuda PROPERTIES
   CUDA_ARCHITECTURES OFF CUDA_STANDARD 20 CUDA_VISIBILITY_PRESET hidden CUDA_RUNTIME_LIBRARY Static)
 set_source_files_properties(${hopper_sources} PROPERTIES COMPILE_OPTIONS "-gencode=arch=compute_90a,code=sm_90a")
 set_source_files_properties(${portable_sources} PROPERTIES COMPILE_OPTIONS
   "-gencode=arch=compute_80,code=sm_80;-gencode=arch=compute_90,code=sm_90;-gencode=arch=compute_80,code=compute_80")
+set_source_files_properties(${ampere_sources} PROPERTIES COMPILE_OPTIONS
+  "-gencode=arch=compute_80,code=sm_80;-gencode=arch=compute_80,code=sm_90;-gencode=arch=compute_80,code=compute_80")
 target_compile_options(nullskip_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>")
 if(NULLSKIP_STRICT)
   target_compile_options(nullskip_cuda PRIVATE

@@ -1,7 +1,10 @@
 // Finds the GPUs, and wraps the runtime calls that the API layer needs.
 #include "cuda/device.h"
 
+#include <algorithm>
+#include <cstdlib>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "core/message.h"
@@ -24,6 +27,21 @@ struct Machine {
 std::string dotted(int major, int minor) { return std::to_string(major) + "." + std::to_string(minor); }
 std::string cuda_version(int version) { return dotted(version / 1000, version % 1000 / 10); }
 
+// NULLSKIP_CUDA_CAPABILITY has a GPU pass for an older one, so that one card can test the others' kernels and limits.
+DeviceInfo capped(DeviceInfo device) {
+  const char* text = std::getenv("NULLSKIP_CUDA_CAPABILITY");  // NOLINT(concurrency-mt-unsafe): we never call setenv
+  if (text == nullptr || *text == '\0') return device;
+  const std::string_view cap(text);
+  const auto is_digit = [](char c) { return c >= '0' && c <= '9'; };
+  if (cap.size() != 3 || !is_digit(cap[0]) || cap[1] != '.' || !is_digit(cap[2])) {
+    fail(Status::invalid_value, "cuda", "NULLSKIP_CUDA_CAPABILITY is '", cap, "', but must be like 8.6");
+  }
+  const int capability = (cap[0] - '0') * 10 + (cap[2] - '0');
+  if (capability >= device.capability) return device;
+  const int shared_bytes = (capability == 80 || capability == 87 ? 163 : 99) * 1024;
+  return {std::min(capability, 89), device.multiprocessors, std::min(device.shared_bytes, shared_bytes)};
+}
+
 // Creates no context, so it costs no GPU memory.
 Machine survey() {
   Machine machine{.version = "runtime " + cuda_version(CUDART_VERSION)};
@@ -41,15 +59,15 @@ Machine survey() {
   for (int index = 0; index < count; ++index) {
     cudaDeviceProp properties{};
     check(cudaGetDeviceProperties(&properties, index), "reading a device's properties");
-    const DeviceInfo device{properties.major * 10 + properties.minor, properties.multiProcessorCount,
-                            static_cast<int>(properties.sharedMemPerBlockOptin)};
+    const DeviceInfo device = capped({properties.major * 10 + properties.minor, properties.multiProcessorCount,
+                                      static_cast<int>(properties.sharedMemPerBlockOptin)});
     machine.devices.push_back(device);
     machine.hardware_names.push_back(std::string(properties.name) + ", capability " +
                                      dotted(properties.major, properties.minor) + ", multiprocessors " +
                                      std::to_string(device.multiprocessors));
     machine.usable = machine.usable || device.capability >= kOldestCapability;
     machine.detail.append(index == 0 ? "" : "; ").append(properties.name).append(", compute capability ");
-    machine.detail.append(dotted(properties.major, properties.minor));
+    machine.detail.append(dotted(device.capability / 10, device.capability % 10));
     if (device.capability < kOldestCapability) machine.detail.append(" (8.0 or later is needed)");
   }
   return machine;

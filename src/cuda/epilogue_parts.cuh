@@ -71,7 +71,7 @@ class PartEpilogue {
   static_assert(kScaleGroup == kPartSide);
 
  public:
-  static constexpr bool kCodes = std::is_same_v<X, std::int8_t>;
+  static constexpr bool kCodes = sizeof(X) == 1;
 
   // Only a residual that is_boxed() needs `residual_boxes`.
   NULLSKIP_DEVICE PartEpilogue(const PartOutput& out, u32 boxes, u32 residual_boxes, int warp)
@@ -94,16 +94,17 @@ class PartEpilogue {
     }
   }
 
-  // The first half of finishing a part. `token_scales` is the address of its 64, which go with int32 sums.
+  // The first half of finishing a part. `token_scales` is the address of its 64, which go with codes that have no
+  // group scales.
   template <class Sum, class AnyRecipe>
   NULLSKIP_DEVICE void begin(float (&values)[kPartSums], const Sum* sums, FeatureTerms terms, u32 token_scales,
                              const AnyRecipe& recipe) const {
     const int lane = fresh_lane_index();
-    if constexpr (std::is_floating_point_v<Sum>) {
+    if constexpr (std::is_floating_point_v<Sum> && !std::is_same_v<X, Float8>) {
       apply_terms(values, terms, lane, [&](int i) { return sums[i]; });
-    } else if (recipe.dtype == DType::int32) {
+    } else if (std::is_integral_v<Sum> && recipe.dtype == DType::int32) {
 #pragma unroll
-      for (int i = 0; i < kPartSums; ++i) values[i] = __int_as_float(sums[i]);
+      for (int i = 0; i < kPartSums; ++i) values[i] = std::bit_cast<float>(sums[i]);
     } else {
       const u32 mine = token_scales + 4 * (writer_.first_row() + lane / 4);
       const float scales[] = {ptx::load_float(mine), ptx::load_float(mine + 4 * 8)};
@@ -119,7 +120,7 @@ class PartEpilogue {
       for (float& value : values) value = function(value);
     });
     if (recipe.has_residual) reader_.add(out_.residual, corner, values);
-    if (recipe.dtype == DType::int8) return write_codes(values, corner, recipe);
+    if (size_of(recipe.dtype) == 1) return write_codes(values, corner, recipe);
     with_float_type(recipe.dtype, [&]<class T>(T /*type*/) { writer_.write<T>(out_.y, recipe.route, corner, values); });
   }
 
@@ -156,7 +157,7 @@ class PartEpilogue {
 #pragma unroll
       for (int i = 0; i < kPartSums; ++i) values[i] *= PartSum(i).half == 0 ? factors.x : factors.y;
     }
-    writer_.write<std::int8_t>(out_.y, recipe.route, corner, values);
+    writer_.write_codes(out_.y, recipe.dtype, recipe.route, corner, values);
 
     // This comes last, since the fence before the box's store would wait for it.
     const MutableMatrixView& scales = out_.group_scales;

@@ -19,6 +19,7 @@ KernelTable kernels() {
     rows.insert(rows.end(),
                 {&semi::kPrefill256x192, &semi::kPrefill128x256, &semi::kPlainDecode, &semi::kPlainPrefill});
     add(block::kDecode);
+    add(block::kSm80Decode);
     add(block::kPrefill);
     add(block::kPlain);
     add(unstructured::kDecode);

@@ -30,8 +30,7 @@ void prepare(int shared_percent) {
   check(cudaGetDevice(&device), "finding the current device");
   const std::uint64_t bit = device < 64 ? std::uint64_t{1} << device : 0;
   if ((prepared.load() & bit) != 0) return;
-  int limit = 0;
-  check(cudaDeviceGetAttribute(&limit, cudaDevAttrMaxSharedMemoryPerBlockOptin, device), "sizing shared memory");
+  const int limit = device_info(device).shared_bytes;
   check(cudaFuncSetAttribute(Function, cudaFuncAttributeMaxDynamicSharedMemorySize, limit), "loading a kernel");
   check(cudaFuncSetAttribute(Function, cudaFuncAttributePreferredSharedMemoryCarveout, shared_percent),
         "loading a kernel");

@@ -25,8 +25,8 @@ class PartWriter : public PartBox {
   // Rounds the values to T. A float's bits are written as they are, so they may be an int32's. `route` is the matrix's.
   template <class T>
   NULLSKIP_DEVICE void write(const PartTarget& to, Route route, Corner corner, const float (&values)[kPartSums]) const {
-    constexpr int kColumns = box_row_bytes(sizeof(T)) / sizeof(T);
     if constexpr (sizeof(T) == 4) {
+      constexpr int kColumns = box_row_bytes(sizeof(T)) / sizeof(T);
 #pragma unroll
       for (int first = 0; first < kPartSums; first += kColumns / 2, corner.column += kColumns) {
         acquire(route);
@@ -39,30 +39,30 @@ class PartWriter : public PartBox {
       // Rounding comes first, so that the store before has longer to leave the box.
       u32 pairs[kPartSums / 8][4];
 #pragma unroll
-      for (int i = 0; i < kPartSums; i += 2) pairs[i / 8][i / 2 % 4] = round_pair<T>(values[i], values[i + 1]);
+      for (int i = 0; i < kPartSums; i += 2) pairs[i / 8][i / 2 % 4] = ptx::round_pair<T>(values[i], values[i + 1]);
       acquire(route);
-      if constexpr (sizeof(T) == 2) {
-        fill_matrices(corner.lane(), pairs, route == Route::columns);
-      } else {
-        fill_pairs<T>(corner.lane(), [&](u32 at, int i) { ptx::store_half_word(at, pairs[i / 8][i / 2 % 4]); });
-      }
+      fill_matrices(corner.lane(), pairs, route == Route::columns);
       send<T>(to, route, corner);
     }
+  }
+
+  // The same for either 8-bit type, which is the matrix's.
+  NULLSKIP_DEVICE void write_codes(const PartTarget& to, DType dtype, Route route, Corner corner,
+                                   const float (&values)[kPartSums]) const {
+    u32 pairs[kPartSums / 2];
+    with_code_type(dtype, [&]<class Code>(Code /*type*/) {
+#pragma unroll
+      for (int i = 0; i < kPartSums; i += 2) pairs[i / 2] = ptx::round_codes<Code>(values[i], values[i + 1]);
+    });
+    acquire(route);
+    fill_pairs<std::uint8_t>(corner.lane(), [&](u32 at, int i) { ptx::store_half_word(at, pairs[i / 2]); });
+    send<std::uint8_t>(to, route, corner);
   }
 
   // Before the CTA ends, and its shared memory with it.
   static NULLSKIP_DEVICE void drain() { ptx::wait_until_stores_read<0>(); }
 
  private:
-  template <class T>
-  static NULLSKIP_DEVICE u32 round_pair(float first, float second) {
-    if constexpr (sizeof(T) == 1) {
-      return ptx::round_codes(first, second);
-    } else {
-      return ptx::round_pair<T>(first, second);
-    }
-  }
-
   NULLSKIP_DEVICE void acquire(Route route) const {
     drain();
     sync(route);

@@ -40,14 +40,14 @@ NULLSKIP_DEVICE Quantizer agree(const Arguments& args, std::int64_t token, u32 l
     __syncthreads();
     largest = __reduce_max_sync(~0U, of_warps[lane_index() & (warps - 1)]);
   }
-  const Quantizer quantizer(largest);
+  const Quantizer quantizer(largest, args.codes.dtype);
   if (threadIdx.x == 0 && token < args.x.rows) {
     static_cast<float*>(args.scales.data)[token * args.scales.col_stride] = quantizer.scale();
   }
   return quantizer;
 }
 
-template <class T>
+template <class T, class Code>
 NULLSKIP_DEVICE void quantize_held(const Arguments& args, std::int64_t token) {
   constexpr int kValues = Vector<T>::kValues;
   struct alignas(kValues) Codes {
@@ -85,13 +85,14 @@ NULLSKIP_DEVICE void quantize_held(const Arguments& args, std::int64_t token) {
     Codes codes;
 #pragma unroll
     for (int j = 0; j < kValues; j += 4) {
-      codes.words[j / 4] = ptx::round_codes(scaled(j), scaled(j + 1), ptx::round_codes(scaled(j + 2), scaled(j + 3)));
+      codes.words[j / 4] =
+          ptx::round_codes<Code>(scaled(j), scaled(j + 1), ptx::round_codes<Code>(scaled(j + 2), scaled(j + 3)));
     }
     to[vector] = codes;
   }
 }
 
-template <class T>
+template <class T, class Code>
 NULLSKIP_DEVICE void quantize_singles(const Arguments& args, std::int64_t token) {
   const MatrixView& x = args.x;
   const std::int64_t columns = token < x.rows ? x.cols : 0;
@@ -102,22 +103,22 @@ NULLSKIP_DEVICE void quantize_singles(const Arguments& args, std::int64_t token)
   for (std::int64_t column = threadIdx.x; column < columns; column += blockDim.x) {
     largest = max(largest, magnitude_bits(value(column)));
   }
-  const Quantizer quantizer = agree(args, token, largest);
-  auto* to = static_cast<std::int8_t*>(args.codes.data) + token * args.codes.row_stride;
+  const float factor = agree(args, token, largest).factor();
+  auto* to = static_cast<Code*>(args.codes.data) + token * args.codes.row_stride;
   for (std::int64_t column = threadIdx.x; column < columns; column += blockDim.x) {
-    to[column * args.codes.col_stride] = quantizer.code(value(column));
+    to[column * args.codes.col_stride] = from_float<Code>(value(column) * factor);
   }
 }
 
-template <class T, bool Held>
+template <class T, class Code, bool Held>
 __global__ void __launch_bounds__(kMostThreads, 2) quantize_kernel(const __grid_constant__ Arguments args) {
   ptx::start_next_kernel();
   const std::int64_t token = std::int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
   ptx::wait_for_previous_kernel();
   if constexpr (Held) {
-    quantize_held<T>(args, token);
+    quantize_held<T, Code>(args, token);
   } else {
-    quantize_singles<T>(args, token);
+    quantize_singles<T, Code>(args, token);
   }
 }
 
@@ -136,8 +137,10 @@ void quantize(const MatrixView& x, const MutableMatrixView& codes, const Mutable
                           .shared_bytes = kMostThreads / kWarpThreads * sizeof(u32),
                           .dependent = device_info(x.device.index).overlaps_kernels()};
   with_float_type(x.dtype, [&]<class T>(T /*type*/) {
-    if (held) return launch<quantize_kernel<T, true>>(shape, context, Arguments{x, codes, scales});
-    launch<quantize_kernel<T, false>>(shape, context, Arguments{x, codes, scales});
+    with_code_type(codes.dtype, [&]<class Code>(Code /*type*/) {
+      if (held) return launch<quantize_kernel<T, Code, true>>(shape, context, Arguments{x, codes, scales});
+      launch<quantize_kernel<T, Code, false>>(shape, context, Arguments{x, codes, scales});
+    });
   });
 }
 

@@ -59,7 +59,7 @@ NULLSKIP_DEVICE void with_recipe(const Recipe& recipe, Body body) {
   using enum Activation;
   using ToHalf = FixedRecipe<none, DType::float16>;
   using ToBFloat = FixedRecipe<none, DType::bfloat16>;
-  if constexpr (XHasGroupScales) {
+  if constexpr (XHasGroupScales || std::is_same_v<X, Float8>) {
     with_one_of<ToBFloat, ToHalf>(recipe, body);
   } else if constexpr (std::is_same_v<X, std::int8_t>) {
     constexpr DType kCodes = DType::int8;

@@ -65,9 +65,9 @@ MatrixView copy_rows(const MatrixView& x, std::int64_t row_bytes, const Context&
   const u32 width = x.col_stride > x.row_stride ? 2 : std::min<u32>(std::bit_ceil(vectors), kThreads / 4);
   const dim3 block(width, kThreads / width);
   const dim3 grid(ceil_div(vectors, block.x) * ceil_div(static_cast<u32>(x.rows), block.y));
-  launch<stage_kernel<Bits>>({.grid = grid, .block = block, .dependent = true}, context, x,
-                             reinterpret_cast<uint4*>(context.workspace.data()),
-                             static_cast<int>(row_bytes / sizeof(uint4)));
+  launch<stage_kernel<Bits>>(
+      {.grid = grid, .block = block, .dependent = device_info(x.device.index).overlaps_kernels()}, context, x,
+      reinterpret_cast<uint4*>(context.workspace.data()), static_cast<int>(row_bytes / sizeof(uint4)));
   return {context.workspace.data(), x.dtype, x.rows, x.cols, x.device, row_bytes / size_of(x.dtype)};
 }
 

@@ -1,10 +1,11 @@
-// What Hopper's block kernels share: the weight as rows of cells (formats/block_layout.h), and the types that they
-// take.
+// What the tensor-core block kernels share: the weight as rows of cells (formats/block_layout.h), and the types that
+// they take.
 #pragma once
 
 #include "core/kernel.h"
 #include "cuda/device.h"
 #include "cuda/ptx/common.cuh"
+#include "cuda/tensor_cores.h"
 #include "formats/block_layout.h"
 
 namespace nullskip::cuda::block {
@@ -36,7 +37,7 @@ struct Cells {
         values(weight.values()),
         height(weight.geometry().cell_height()),
         block_rows(static_cast<u32>(weight.geometry().rows())),
-        // NOLINTNEXTLINE(clang-analyzer-core.DivideZero): supports_hopper asks for cells
+        // NOLINTNEXTLINE(clang-analyzer-core.DivideZero): supports_cells asks for them
         block_height(weight.geometry().block().rows / height),
         block_width(weight.geometry().block().cols / kStripColumns) {}
 
@@ -60,22 +61,20 @@ inline double value_bytes(const Problem& problem) {
   return static_cast<double>(geometry.blocks() * geometry.block_bytes());
 }
 
-inline const char* supports_hopper(const Problem& problem) {
-  const Format& format = problem.weight.format;
-  if (device_info(problem.device().index).capability != 90) return "it needs compute capability 9.0";
-  if (Geometry(format).cell_height() == 0) return "it needs blocks whose sides are multiples of 16";
-  if (format.dtype == DType::float32) return "it needs a float16, bfloat16 or int8 weight";
-  if (problem.x.dtype != format.dtype && (format.dtype != DType::int8 || problem.x.dtype == DType::float32)) {
-    return "it needs x in the weight's type, or in 16 bits for an int8 weight";
-  }
-  if (problem.tokens() == 0 || problem.out() == 0 || problem.in() == 0) return "it needs sizes above zero";
-  return nullptr;
+inline const char* supports_cells(const Problem& problem) {
+  if (Geometry(problem.weight.format).cell_height() == 0) return "it needs blocks whose sides are multiples of 16";
+  return supports_tensor_cores(problem);
 }
 
-// Calls `body` with a value of the C++ type of an x that supports_hopper takes.
+inline const char* supports_hopper(const Problem& problem) {
+  if (device_info(problem.device().index).capability != 90) return "it needs compute capability 9.0";
+  return supports_cells(problem);
+}
+
+// Calls `body` with a value of the C++ type of an x that supports_cells takes.
 template <class Body>
 void with_x_type(const Problem& problem, Body body) {
-  if (problem.x.dtype == DType::int8) return body(std::int8_t{});
+  if (size_of(problem.x.dtype) == 1) return with_code_type(problem.x.dtype, body);
   with_16_bit_type(problem.x.dtype, body);
 }
 

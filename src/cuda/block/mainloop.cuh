@@ -74,7 +74,7 @@ class StepProducts {
     return ptx::core_matrix_operand(first_half, to_second_half, 8 * kChunkBytes);
   }
 
-  // A slice of int8 is two strips. If the row stores just one of them, zeros stand in for the other.
+  // A slice of codes is two strips. If the row stores just one of them, zeros stand in for the other.
   NULLSKIP_DEVICE u64 next_cells(u32 strips) {
     const u64 cells = cells_;
     if constexpr (Run >= kSliceStrips) {
@@ -95,23 +95,25 @@ class StepProducts {
   u32 zeros_above_;
 };
 
-// Adds a row's products to its sums, 64 inputs at a time, each token's times its scale.
+// Adds a row's products to its float32 sums: with group scales 64 inputs at a time, each token's times its scale, and
+// otherwise a step at a time.
 template <class Product, int Parts, class Products>
-NULLSKIP_DEVICE void add_scaled(float* sums, Products& products, u32 stored, u32 scales, int parts) {
-  constexpr int kGroupStrips = kScaleGroup / kStripColumns;
+NULLSKIP_DEVICE void promote(float* sums, Products& products, u32 stored, u32 scales, int parts) {
+  constexpr int kGroupStrips = Product::kGroupScaled ? kScaleGroup / kStripColumns : Product::kStepStrips;
 #pragma unroll
-  for (int group = 0; group < kStepGroups; ++group) {
+  for (int group = 0; group < Product::kStepStrips / kGroupStrips; ++group) {
     if ((stored >> group * kGroupStrips & ((1U << kGroupStrips) - 1)) == 0) continue;
 #pragma unroll
     for (int part = Parts - 1; part >= 0; --part) {
       if (part > 0 && part >= parts) continue;  // also keeps ptxas from overlapping two parts, which spills
       Products later = products.for_part(part);
-      std::int32_t raw[Product::kHeight / 2];
+      SumOf<typename Product::Value> raw[Product::kHeight / 2];
       ptx::clear(raw);
       // Only the last to go moves `products` on.
       (part > 0 ? later : products).template issue<kGroupStrips, 1>(raw, stored, group * kGroupStrips, false);
       const u32 mine = scales + 4 * (group * Product::kTokens + part * kPartSide);
-      const float scale[] = {ptx::load_float(mine), ptx::load_float(mine + 4 * 8)};
+      const float scale[] = {Product::kGroupScaled ? ptx::load_float(mine) : 1,
+                             Product::kGroupScaled ? ptx::load_float(mine + 4 * 8) : 1};
       ptx::wgmma_wait<0>();
       ptx::pin(raw);
 #pragma unroll
@@ -153,14 +155,14 @@ NULLSKIP_DEVICE void multiply(typename Product::Sums& sums, ByteRing& ring, cons
       const u32 stored = strips[row / 4] >> row % 4 * 8 & 0xFFU;
       if (stored == 0) continue;
       auto* const row_sums = sums + row * Product::kHeight / 2;
-      if constexpr (Product::kGroupScaled) {
+      if constexpr (Product::kPromoted) {
         const u32 token = first_token + threadIdx.x / kWarpThreads % kGroupWarps * 16 + lane_index() / 4;
-        add_scaled<Product, kRowParts>(row_sums, products, stored, data + places.x_room + 4 * token, places.parts);
+        promote<Product, kRowParts>(row_sums, products, stored, data + places.x_room + 4 * token, places.parts);
       } else {
         products.template issue<Product::kStepStrips, kRowParts>(row_sums, stored, 0, true);
       }
     }
-    if constexpr (!Product::kGroupScaled) {
+    if constexpr (!Product::kPromoted) {
       ptx::wgmma_wait<0>();
       ptx::pin(sums);
     }

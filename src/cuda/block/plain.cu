@@ -1,5 +1,5 @@
-// Blocks without tensor cores: for any block shape, for float32 and mixed types, and for GPUs that have no tuned
-// kernel. Both kernels see a block row as a dense matrix of its stored columns.
+// Blocks without tensor cores: for any block shape, and for float32 and mixed types.
+// Both kernels see a block row as a dense matrix of its stored columns.
 #include <algorithm>
 
 #include "cuda/block/kernels.h"
@@ -176,8 +176,7 @@ void launch_for_x(const Problem& problem, const Grid& grid, int warps, Launch la
     launch(type, shape, Arguments{problem.x, Blocks(problem.weight), problem.output},
            static_cast<unsigned>(grid.feature_tiles));
   };
-  if (problem.x.dtype == DType::int8) return run(std::int8_t{});
-  with_float_type(problem.x.dtype, run);
+  with_value_type(problem.x.dtype, run);
 }
 
 void launch_decode(const Problem& problem, const Context& context) {

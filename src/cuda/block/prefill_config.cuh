@@ -22,7 +22,7 @@ struct PrefillConfig {
 
   PrefillConfig(const Problem& problem, Split split, int most_bands)
       : by_bands(split == Split::bands),
-        shape(split, problem.group_scales.x.data != nullptr),
+        shape(split, promotes(problem)),
         multiprocessors(device_info(problem.device().index).multiprocessors),
         bands(ceil_div(static_cast<int>(problem.out()), kBandRows)),
         tile_bands(std::min(most_bands, shape.bands)),
@@ -44,6 +44,7 @@ struct PrefillCosts {
   double branch_us = 0.00699;            // the same for a run of strips in such a row
   double half_slices = 4.03;             // times that
   double group_scales[2] = {7.8, 9.01};  // times a warpgroup's own products
+  double narrow_sums = 5;                // likewise
   double part_us = 0.0962;
   double low_parts = 1.31;  // times that, without fixed recipes
   double load_bytes_per_us[2] = {75.2e3, 67e3};
@@ -86,9 +87,11 @@ inline double prefill_us(const Problem& problem, const PrefillConfig& config) {
   const double visits = steps_of(1) * kBandRows / height * (config.by_bands ? 1 : config.tile_bands);
   const double runs = kBoxRowBytes / std::max(std::min(height * x_size, block_bytes), real(kSliceBytes));
   const double own_us = multiply_us / (config.by_bands ? config.tile_bands : token_parts);
+  const double promoting = problem.group_scales.x.data != nullptr ? kCosts.group_scales[split]
+                           : promotes(problem)                    ? kCosts.narrow_sums
+                                                                  : 1;
   const double issue_us = steps * (kCosts.step_us[split] + rows * kCosts.row_us) +
-                          visits * runs * kCosts.branch_us * (halves ? kCosts.half_slices : 1) +
-                          own_us * (problem.group_scales.x.data != nullptr ? kCosts.group_scales[split] : 1);
+                          visits * runs * kCosts.branch_us * (halves ? kCosts.half_slices : 1) + own_us * promoting;
 
   const double finish_us = (config.by_bands ? token_parts : config.tile_bands) * kCosts.part_us *
                            (height < kBandRows ? kCosts.low_parts : 1);

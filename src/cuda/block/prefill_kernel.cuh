@@ -161,10 +161,10 @@ void launch_height(const Problem& problem, const PrefillArguments& args, const C
                           .block = dim3(kConsumers + kGroupThreads),
                           .shared_bytes = kQueueAt + TileQueue::kBytes,
                           .dependent = args.tiles.counter == nullptr};
-  if (problem.group_scales.x.data != nullptr) {
-    return launch<prefill_kernel<Product<std::int8_t, Height, How, true>>>(shape, context, args);
-  }
   with_x_type(problem, [&]<class T>(T /*type*/) {
+    if constexpr (sizeof(T) == 1) {
+      if (promotes(problem)) return launch<prefill_kernel<Product<T, Height, How, true>>>(shape, context, args);
+    }
     launch<prefill_kernel<Product<T, Height, How, false>>>(shape, context, args);
   });
 }

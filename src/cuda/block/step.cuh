@@ -19,34 +19,42 @@ enum class Split : std::uint8_t {
   bands,   // each takes every token of one band, which needs a quarter of the branches
 };
 
+// Whether the tensor cores' sums are added to float32 ones as they go: int32 ones, each times its group's scale, or the
+// narrow sums of e4m3.
+inline bool promotes(const Problem& problem) {
+  return problem.group_scales.x.data != nullptr ||
+         (problem.x.dtype == DType::float8_e4m3fn && !problem.weight.format.fast_accum);
+}
+
 struct TileShape {
   int parts;  // of a warpgroup
   int bands;
   int tokens;
 
-  // With group scales, one part's registers go to the int32 sums that wait to be scaled.
-  constexpr TileShape(Split split, bool group_scaled)
-      : parts(group_scaled ? kTileBands - 1 : kTileBands),
+  // One part's registers go to the sums that wait to be promoted.
+  constexpr TileShape(Split split, bool promoted)
+      : parts(promoted ? kTileBands - 1 : kTileBands),
         bands(split == Split::bands ? kConsumerGroups : parts),
         tokens(kPartSide * (split == Split::bands ? parts : kConsumerGroups)) {}
 };
 
 // What a kernel is compiled for.
-template <class T, int Height, Split How, bool GroupScaled>
+template <class T, int Height, Split How, bool Promoted>
 struct Product {
   using Value = T;
   static constexpr int kHeight = Height;
   static constexpr bool kByBands = How == Split::bands;
-  static constexpr bool kGroupScaled = GroupScaled;
-  static constexpr int kParts = TileShape(How, GroupScaled).parts;
-  static constexpr int kBands = TileShape(How, GroupScaled).bands;
-  static constexpr int kTokens = TileShape(How, GroupScaled).tokens;
+  static constexpr bool kPromoted = Promoted;
+  static constexpr bool kGroupScaled = Promoted && std::is_same_v<T, std::int8_t>;
+  static constexpr int kParts = TileShape(How, Promoted).parts;
+  static constexpr int kBands = TileShape(How, Promoted).bands;
+  static constexpr int kTokens = TileShape(How, Promoted).tokens;
   static constexpr int kBandCellRows = kBandRows / Height;
   static constexpr int kCellBytes = sizeof(T) * Height * kStripColumns;
   static constexpr int kStepColumns = kBoxRowBytes / sizeof(T);
   static constexpr int kStepStrips = kStepColumns / kStripColumns;
-  static constexpr int kScaleBytes = GroupScaled ? sizeof(float) * kStepGroups * kTokens : 0;
-  using Sums = std::conditional_t<GroupScaled, float, SumOf<T>>[kParts * kPartSums];
+  static constexpr int kScaleBytes = kGroupScaled ? sizeof(float) * kStepGroups * kTokens : 0;
+  using Sums = std::conditional_t<Promoted, float, SumOf<T>>[kParts * kPartSums];
 };
 
 struct StepX {

@@ -10,7 +10,7 @@ namespace {
 
 constexpr int kThreads = 256;
 
-template <class T>
+template <class Code, class T>
 __global__ void __launch_bounds__(kThreads)
     widen_kernel(const uint4* from, uint4* to, std::int64_t chunks, int height) {
   ptx::start_next_kernel();
@@ -18,8 +18,8 @@ __global__ void __launch_bounds__(kThreads)
   ptx::wait_for_previous_kernel();
   if (chunk >= chunks) return;
   const auto widened = [](u32 first, u32 second) {
-    const uint2 low = ptx::widen_codes<std::int8_t, T>(first);
-    const uint2 high = ptx::widen_codes<std::int8_t, T>(second);
+    const uint2 low = ptx::widen_codes<Code, T>(first);
+    const uint2 high = ptx::widen_codes<Code, T>(second);
     return uint4{low.x, low.y, high.x, high.y};
   };
   const uint4 codes = from[chunk];
@@ -40,8 +40,10 @@ void widen(const Problem& problem, std::byte* to, const Context& context) {
   const LaunchShape shape{
       .grid = dim3(ceil_div<std::int64_t>(chunks, kThreads)), .block = dim3(kThreads), .dependent = true};
   with_16_bit_type(problem.x.dtype, [&]<class T>(T /*type*/) {
-    launch<widen_kernel<T>>(shape, context, reinterpret_cast<const uint4*>(cells.values), reinterpret_cast<uint4*>(to),
-                            chunks, cells.height);
+    with_code_type(problem.weight.format.dtype, [&]<class Code>(Code /*type*/) {
+      launch<widen_kernel<Code, T>>(shape, context, reinterpret_cast<const uint4*>(cells.values),
+                                    reinterpret_cast<uint4*>(to), chunks, cells.height);
+    });
   });
 }
 

@@ -1,4 +1,4 @@
-// An int8 weight for a 16-bit x. wgmma reads its operands as they lie, so prefill first widens the codes into the
+// An 8-bit weight for a 16-bit x. wgmma reads its operands as they lie, so prefill first widens the codes into the
 // workspace. Both 16-bit types hold them exactly, and the scales are still applied by the epilogue.
 #pragma once
 

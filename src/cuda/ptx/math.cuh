@@ -42,6 +42,8 @@ NULLSKIP_DEVICE float float_here(std::int32_t value) {
   return result;
 }
 
+NULLSKIP_DEVICE float float_here(float value) { return value; }
+
 NULLSKIP_DEVICE float exp2(float value) {
   float result;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(value));

@@ -1,4 +1,4 @@
-// 2:4 without tensor cores, for float32, for mixed types, and for GPUs that have no tuned kernel.
+// 2:4 without tensor cores, for float32 and for mixed types.
 #include <algorithm>
 
 #include "cuda/launch.cuh"
@@ -29,7 +29,8 @@ constexpr int kDecodeTokens = 4;
 
 template <class T>
 __global__ void __launch_bounds__(kThreads) plain_decode_kernel(const __grid_constant__ Arguments args) {
-  __shared__ float partial[kWarps][kDecodeTokens][kRows];
+  using Sum = SumOf<T>;
+  __shared__ Sum partial[kWarps][kDecodeTokens][kRows];
   const MatrixView& x = args.x;
   const int row = thread_index() % kRows;
   const std::int64_t feature = std::int64_t{blockIdx.x} * kRows + row;
@@ -37,7 +38,7 @@ __global__ void __launch_bounds__(kThreads) plain_decode_kernel(const __grid_con
   const int tokens = static_cast<int>(min(std::int64_t{kDecodeTokens}, x.rows - first_token));
   const T* inputs = static_cast<const T*>(x.data) + first_token * x.row_stride;
 
-  float sums[kDecodeTokens] = {};
+  Sum sums[kDecodeTokens] = {};
 #pragma unroll 2
   for (int strip = thread_index() / kRows; strip < args.weight.geometry().strips(); strip += kThreads / kRows) {
     const Strip content = args.weight.read(feature, strip);
@@ -48,7 +49,8 @@ __global__ void __launch_bounds__(kThreads) plain_decode_kernel(const __grid_con
       for (int slot = 0; slot < kStripSlots; ++slot) {
         const int column = strip * kStripColumns + content.column(slot);
         if (column < x.cols)
-          sums[token] += content.values[slot] * to_float(inputs[token * x.row_stride + column * x.col_stride]);
+          sums[token] +=
+              static_cast<Sum>(content.values[slot] * to_float(inputs[token * x.row_stride + column * x.col_stride]));
       }
     }
   }
@@ -61,7 +63,7 @@ __global__ void __launch_bounds__(kThreads) plain_decode_kernel(const __grid_con
   }
   __syncthreads();
   if (const int token = thread_index() / kRows; token < tokens && feature < args.output.y.cols) {
-    float sum = 0;
+    Sum sum = 0;
     for (const auto& of_warp : partial) sum += of_warp[token][row];
     args.output.finish(first_token + token, feature, sum);
   }
@@ -75,8 +77,9 @@ constexpr int kRowThreads = kSide / 4;
 template <class T>
 __global__ void __launch_bounds__(kThreads, 2)
     plain_prefill_kernel(const __grid_constant__ Arguments args, int feature_tiles) {
-  __shared__ alignas(16) float weights[kSide][kSide];     // [input][feature]
-  __shared__ alignas(16) float inputs[kSide][kSide + 4];  // [token][input]
+  using Sum = SumOf<T>;
+  __shared__ alignas(16) Sum weights[kSide][kSide];     // [input][feature]
+  __shared__ alignas(16) Sum inputs[kSide][kSide + 4];  // [token][input]
   const MatrixView& x = args.x;
   const std::int64_t first_feature = blockIdx.x % feature_tiles * kSide;
   const std::int64_t first_token = std::int64_t{blockIdx.x / feature_tiles} * kSide;
@@ -85,7 +88,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   const int my_feature = thread_index() % kRowThreads * 4;
   const int my_token = thread_index() / kRowThreads * 4;
 
-  float sums[4][4] = {};
+  Sum sums[4][4] = {};
   for (int first = 0; first < x.cols; first += kSide) {
     const Strip strip = args.weight.read(first_feature + across, first / kStripColumns + quarter);
     T loaded[kSide / 4] = {};
@@ -98,8 +101,8 @@ __global__ void __launch_bounds__(kThreads, 2)
     __syncthreads();
 #pragma unroll
     for (int i = 0; i < kStripColumns; ++i) {
-      weights[quarter * kStripColumns + i][across] = strip.dense(i);
-      inputs[4 * i + quarter][across] = to_float(loaded[i]);
+      weights[quarter * kStripColumns + i][across] = static_cast<Sum>(strip.dense(i));
+      inputs[4 * i + quarter][across] = static_cast<Sum>(to_float(loaded[i]));
     }
     __syncthreads();
 #pragma unroll 16
@@ -136,7 +139,7 @@ double decode_us(const Problem& problem) {
 void launch_decode(const Problem& problem, const Context& context) {
   const dim3 grid(ceil_div<std::int64_t>(problem.out(), kRows),
                   ceil_div<std::int64_t>(problem.tokens(), kDecodeTokens));
-  with_float_type(problem.x.dtype, [&]<class T>(T /*type*/) {
+  with_value_type(problem.x.dtype, [&]<class T>(T /*type*/) {
     launch<plain_decode_kernel<T>>({grid, dim3(kThreads)}, context, arguments(problem));
   });
 }
@@ -153,7 +156,7 @@ double prefill_us(const Problem& problem) {
 
 void launch_prefill(const Problem& problem, const Context& context) {
   const int feature_tiles = ceil_div(static_cast<int>(problem.out()), kSide);
-  with_float_type(problem.x.dtype, [&]<class T>(T /*type*/) {
+  with_value_type(problem.x.dtype, [&]<class T>(T /*type*/) {
     launch<plain_prefill_kernel<T>>({dim3(prefill_ctas(problem)), dim3(kThreads)}, context, arguments(problem),
                                     feature_tiles);
   });
