@@ -16,11 +16,14 @@ KernelTable kernels() {
       for (const Kernel& row : family) rows.push_back(&row);
     };
     add(semi::kDecode);
-    rows.insert(rows.end(),
-                {&semi::kPrefill256x192, &semi::kPrefill128x256, &semi::kPlainDecode, &semi::kPlainPrefill});
+    rows.insert(rows.end(), {&semi::kPrefill256x192, &semi::kPrefill128x256});
+    add(semi::kSm80Decode);
+    add(semi::kSm80Prefill);
+    rows.insert(rows.end(), {&semi::kPlainDecode, &semi::kPlainPrefill});
     add(block::kDecode);
     add(block::kSm80Decode);
     add(block::kPrefill);
+    add(block::kSm80Prefill);
     add(block::kPlain);
     add(unstructured::kDecode);
     add(unstructured::kExpand);

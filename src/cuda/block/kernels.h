@@ -10,6 +10,7 @@ namespace nullskip::cuda::block {
 extern const std::array<Kernel, 5> kDecode;
 extern const std::array<Kernel, 3> kSm80Decode;
 extern const std::array<Kernel, 5> kPrefill;
+extern const std::array<Kernel, 2> kSm80Prefill;
 extern const std::array<Kernel, 2> kPlain;
 
 }  // namespace nullskip::cuda::block

@@ -71,4 +71,13 @@ NULLSKIP_DEVICE void copy_word(u32 to, const void* from) {
 
 NULLSKIP_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+// Closes a group of this thread's copies.
+NULLSKIP_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all of this thread's groups but the latest Pending.
+template <int Pending>
+NULLSKIP_DEVICE void wait_for_groups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+
 }  // namespace nullskip::cuda::ptx

@@ -10,6 +10,8 @@ namespace nullskip::cuda::semi {
 extern const std::array<Kernel, 12> kDecode;
 extern const Kernel kPrefill256x192;
 extern const Kernel kPrefill128x256;
+extern const std::array<Kernel, 4> kSm80Decode;
+extern const std::array<Kernel, 2> kSm80Prefill;
 extern const Kernel kPlainDecode;
 extern const Kernel kPlainPrefill;
 
