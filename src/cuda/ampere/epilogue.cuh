@@ -38,75 +38,76 @@ struct WarpRows {
   }
 };
 
+inline constexpr int kBatchTokens = 16;  // whose residuals are in flight together
+
+template <class Shape>
+constexpr int kTileFinishBytes = Shape::kWarps* kBatchTokens* WarpRows<Shape, float>::kPitch;
+
 // Each warp finishes its own part of a tile, with no barrier but its own. Only its first `features` exist.
 template <class Shape, class Sum>
 NULLSKIP_DEVICE void finish_tile(const Output& output, const typename Shape::template Sums<Sum>& sums, u32 memory,
                                  int tile_feature, int tile_token, int features = Shape::kWarpFeatures) {
   static_assert(Shape::kWarpFeatures == 2 * kWarpThreads);
   using Rows = WarpRows<Shape, Sum>;
-  constexpr int kBatch = 16;
-  const Rows rows{memory + Shape::warp() * kBatch * Rows::kPitch};
+  const Rows rows{memory + Shape::warp() * kBatchTokens * Rows::kPitch};
   const int mine = 2 * lane_index();
   const int out = static_cast<int>(output.y.cols);
   const PairFinisher finish(output, mine < features ? tile_feature + Shape::warp_feature() + mine : out);
   const int token = tile_token + Shape::warp_token();
   const int tokens = min(Shape::kWarpTokens, static_cast<int>(output.y.rows) - token);
 #pragma unroll 1
-  for (int first = 0; first < tokens; first += kBatch) {
+  for (int first = 0; first < tokens; first += kBatchTokens) {
 #pragma unroll
-    for (int each = 0; each < Shape::kWarpTokens; each += kBatch) {
-      if (each == first) rows.template write<kBatch>(sums, each);  // registers have no index at run time
+    for (int each = 0; each < Shape::kWarpTokens; each += kBatchTokens) {
+      if (each == first) rows.template write<kBatchTokens>(sums, each);  // registers have no index at run time
     }
     __syncwarp();
-    PairOf<Sum> pairs[kBatch];
+    PairOf<Sum> pairs[kBatchTokens];
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) pairs[i] = rows.read(i, mine);
+    for (int i = 0; i < kBatchTokens; ++i) pairs[i] = rows.read(i, mine);
     __syncwarp();
     finish({token + first, 1, token + tokens}, pairs);
   }
 }
 
-// For a CTA whose warps have each multiplied the whole tile over a share of the inputs, in rings of `ring_bytes`.
+// Takes a feature's bias and scale off the path from the last product to the first store. Loading them instead would
+// delay the first weights.
+NULLSKIP_DEVICE void prefetch_terms(const Output& output, int feature) {
+  if (feature >= output.y.cols) return;
+  if (output.row_scales != nullptr) ptx::prefetch_line_to_l1(output.row_scales + feature);
+  const MatrixView& bias = output.bias;
+  if (bias.data == nullptr) return;
+  ptx::prefetch_line_to_l1(static_cast<const std::byte*>(bias.data) + feature * bias.col_stride * size_of(bias.dtype));
+}
+
+// For a CTA whose warps have each multiplied the whole tile over a share of the inputs, in rings of `ring_bytes`. The
+// shares are added in the order of their warps.
 template <class Shape, class Sum>
-class SplitFinisher {
- public:
-  // The bias and the scales load while the tile is multiplied.
-  NULLSKIP_DEVICE SplitFinisher(const Output& output, int tile_feature, int tile_token)
-      : finish_(output, tile_feature + my_feature()),
-        token_(tile_token),
-        end_(min(tile_token + Shape::kTokens, static_cast<int>(output.y.rows))) {}
-
-  // Adds the shares in the order of their warps.
-  NULLSKIP_DEVICE void operator()(const typename Shape::template Sums<Sum>& sums, u32 memory, int ring_bytes) const {
-    const int warps = static_cast<int>(blockDim.x / kWarpThreads);
-    Rows{memory + thread_index() / kWarpThreads * ring_bytes}.template write<Shape::kTokens>(sums, 0);
-    __syncthreads();
-    TokenBatch tokens{token_ + thread_index() / kRowThreads, warps * kWarpThreads / kRowThreads, end_};
-#pragma unroll 1
-    for (; tokens.has(0); tokens.first = tokens[kBatch]) {
-      PairOf<Sum> pairs[kBatch] = {};
-      for (int warp = 0; warp < warps; ++warp) {
-#pragma unroll
-        for (int i = 0; i < kBatch; ++i) {
-          if (!tokens.has(i)) continue;
-          const PairOf<Sum> share = Rows{memory + warp * ring_bytes}.read(tokens[i] - token_, my_feature());
-          pairs[i] = {pairs[i].x + share.x, pairs[i].y + share.y};
-        }
-      }
-      finish_(tokens, pairs);
-    }
-  }
-
- private:
+NULLSKIP_DEVICE void finish_shares(const Output& output, const typename Shape::template Sums<Sum>& sums, u32 memory,
+                                   int ring_bytes, int tile_feature, int tile_token) {
   using Rows = WarpRows<Shape, Sum>;
-  static constexpr int kRowThreads = Shape::kFeatures / 2;
-  static constexpr int kBatch = std::clamp(Shape::kTokens * kRowThreads / 128, 1, 4);
-
-  static NULLSKIP_DEVICE int my_feature() { return thread_index() % kRowThreads * 2; }
-
-  PairFinisher finish_;
-  int token_;
-  int end_;
-};
+  constexpr int kRowThreads = Shape::kFeatures / 2;
+  constexpr int kBatch = std::clamp(Shape::kTokens * kRowThreads / 128, 1, 4);
+  const int warps = static_cast<int>(blockDim.x / kWarpThreads);
+  const int mine = thread_index() % kRowThreads * 2;
+  Rows{memory + thread_index() / kWarpThreads * ring_bytes}.template write<Shape::kTokens>(sums, 0);
+  const PairFinisher finish(output, tile_feature + mine);
+  __syncthreads();
+  TokenBatch tokens{tile_token + thread_index() / kRowThreads, warps * kWarpThreads / kRowThreads,
+                    min(tile_token + Shape::kTokens, static_cast<int>(output.y.rows))};
+#pragma unroll 1
+  for (; tokens.has(0); tokens.first = tokens[kBatch]) {
+    PairOf<Sum> pairs[kBatch] = {};
+    for (int warp = 0; warp < warps; ++warp) {
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        if (!tokens.has(i)) continue;
+        const PairOf<Sum> share = Rows{memory + warp * ring_bytes}.read(tokens[i] - tile_token, mine);
+        pairs[i] = {pairs[i].x + share.x, pairs[i].y + share.y};
+      }
+    }
+    finish(tokens, pairs);
+  }
+}
 
 }  // namespace nullskip::cuda::ampere

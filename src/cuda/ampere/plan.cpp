@@ -114,7 +114,8 @@ double Plan::estimated_us() const {
   const double moved_bytes =
       feature_tiles_ * work_.steps * work_.weight_bytes +
       tokens * real(problem_.in() * size_of(problem_.x.dtype) + problem_.out() * size_of(problem_.output.y.dtype));
-  return work_.launch_us + overlapped(tiles_us, kCosts.memory * moved_bytes / kDramBytesPerUs);
+  const double us = work_.launch_us + overlapped(tiles_us, kCosts.memory * moved_bytes / kDramBytesPerUs);
+  return device_.capability == 90 ? us * work_.hopper_margin : us;
 }
 
 }  // namespace nullskip::cuda::ampere

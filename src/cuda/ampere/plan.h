@@ -54,6 +54,7 @@ struct Work {
   double steps;         // of a tile, on average
   double weight_bytes;  // of a step
   double launch_us;
+  double hopper_margin = 1;  // by how much the estimate must win against Hopper's own kernels
 };
 
 class Plan {

@@ -36,7 +36,9 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kResident)
   const CellRow row = args.weight.row(place.feature_tile);
   typename Shape::template Sums<Sum> sums = {};
   args.types.with_operands<Sum>([&]<class W, class X>(W /*weight*/, X /*x*/) {
-    const sm80::Steps<W, X, Shape> steps(args.x, args.weight, row, token);
+    using Steps = sm80::Steps<W, X, Shape>;
+    static_assert(ampere::kFewestSlots * Steps::kSlotBytes >= ampere::kTileFinishBytes<Shape>);
+    const Steps steps(args.x, args.weight, row, token);
     ampere::multiply_steps<Shape>(sums, steps, steps.count(), ring, args.slots);
   });
   const int height = args.weight.height;
@@ -61,7 +63,8 @@ ampere::Plan make_plan(const Problem& problem) {
            .mma_columns = problem.x.dtype == DType::int8 ? 32 : 16,
            .steps = columns / (cells * kStripColumns) + 1,  // the last is partial, and the longest rows end last
            .weight_bytes = static_cast<double>(height * row_bytes),
-           .launch_us = 5.5}};
+           .launch_us = 4,
+           .hopper_margin = 2.2}};  // their models are fitted, and this one is not
 }
 
 template <class Shape>

@@ -45,7 +45,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarpThreads, Shape::kResident)
   const int begin = args.weight.steps * warp / warps;
   const int end = args.weight.steps * (warp + 1) / warps;
   const u32 rings = shared_address(memory);
-  const ampere::SplitFinisher<Shape, Sum> finish(args.output, feature, token);
+  if (thread_index() < Shape::kFeatures) ampere::prefetch_terms(args.output, feature + thread_index());
   typename Shape::template Sums<Sum> sums = {};
   args.types.with_operands<Sum>([&]<class W, class X>(W /*weight*/, X /*x*/) {
     using Steps = sm80::Steps<W, X, Shape>;
@@ -53,7 +53,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarpThreads, Shape::kResident)
     ampere::multiply_steps<Shape>(sums, Steps(args.x, args.weight, feature, token, begin, end), end - begin,
                                   rings + warp * args.ring_bytes, args.slots);
   });
-  finish(sums, rings, args.ring_bytes);
+  ampere::finish_shares<Shape, Sum>(args.output, sums, rings, args.ring_bytes, feature, token);
 }
 
 // With as near to `warps` as have steps and shared memory.

@@ -33,7 +33,9 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kResident)
   const int token = place.token_tile * Shape::kTokens;
   typename Shape::template Sums<Sum> sums = {};
   args.types.with_operands<Sum>([&]<class W, class X>(W /*weight*/, X /*x*/) {
-    const sm80::Steps<W, X, Shape> steps(args.x, args.weight, feature, token, 0, args.weight.steps);
+    using Steps = sm80::Steps<W, X, Shape>;
+    static_assert(ampere::kFewestSlots * Steps::kSlotBytes >= ampere::kTileFinishBytes<Shape>);
+    const Steps steps(args.x, args.weight, feature, token, 0, args.weight.steps);
     ampere::multiply_steps<Shape>(sums, steps, args.weight.steps, ring, args.slots);
   });
   ampere::finish_tile<Shape, Sum>(args.output, sums, ring, feature, token);
