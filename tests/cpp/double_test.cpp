@@ -176,7 +176,7 @@ TEST(DoublesOnCpu, RefuseBadOperands) {
   EXPECT_TRUE(refused("the output overlaps x", y_at(operands.x.view().data)));
   EXPECT_TRUE(refused("the output overlaps the weight", y_at(operands.b.weight.view().data)));
   EXPECT_TRUE(refused("the output overlaps the weight", y_at(operands.a.weight.view().data)));
-  EXPECT_TRUE(refused("the output overlaps the bias", y_at(operands.bias.view().data)));
+  EXPECT_TRUE(refused("the output overlaps the bias", [](Call& c, auto&) { c.epilogue.bias->data = c.y.data; }));
   EXPECT_TRUE(refused("the output overlaps the residual", y_at(operands.y.span().data() + 2)));
   EXPECT_TRUE(refused("the workspace overlaps the output", y_at(memory.span().data())));
   EXPECT_TRUE(refused("the workspace overlaps x", [](Call& c, Context& x) { c.x.data = x.workspace.data(); }));
