@@ -50,7 +50,8 @@ struct Candidate {
 NULLSKIP_API Plan plan(const Linear& call, const Context& context = {});
 NULLSKIP_API std::vector<Candidate> explain(const Linear& call, const Context& context = {});
 
-// Needs `plan(call, context).workspace_bytes` in the context. Never allocates or waits, so a CUDA graph can hold it.
+// Needs `plan(call, context).workspace_bytes` in the context. It neither allocates on a GPU nor waits for one, so a
+// CUDA graph can hold it. The first call of a kind remembers its plan, and the first of all reads the tuning table.
 NULLSKIP_API void linear(const Linear& call, const Context& context = {});
 
 // Writes int8 or e4m3 `codes` of x's shape and float32 `scales` of [1, tokens], such that each token's largest

@@ -62,12 +62,12 @@ Machine survey() {
     const DeviceInfo device = capped({properties.major * 10 + properties.minor, properties.multiProcessorCount,
                                       static_cast<int>(properties.sharedMemPerBlockOptin)});
     machine.devices.push_back(device);
-    machine.hardware_names.push_back(std::string(properties.name) + ", capability " +
-                                     dotted(properties.major, properties.minor) + ", multiprocessors " +
-                                     std::to_string(device.multiprocessors));
+    const std::string capability = dotted(device.capability / 10, device.capability % 10);
+    machine.hardware_names.push_back(std::string(properties.name) + ", capability " + capability +
+                                     ", multiprocessors " + std::to_string(device.multiprocessors));
     machine.usable = machine.usable || device.capability >= kOldestCapability;
     machine.detail.append(index == 0 ? "" : "; ").append(properties.name).append(", compute capability ");
-    machine.detail.append(dotted(device.capability / 10, device.capability % 10));
+    machine.detail.append(capability);
     if (device.capability < kOldestCapability) machine.detail.append(" (8.0 or later is needed)");
   }
   return machine;

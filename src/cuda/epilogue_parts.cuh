@@ -129,7 +129,7 @@ class PartEpilogue {
   static NULLSKIP_DEVICE void apply_terms(float (&values)[kPartSums], FeatureTerms terms, int lane, SumAt sum_at) {
 #pragma unroll
     for (int i = 0; i < kPartSums; i += 8) {
-      if (kCodes && i == kPartSums / 2) __syncwarp();  // as in `scale`
+      if (std::is_integral_v<X> && i == kPartSums / 2) __syncwarp();  // as in `scale`
       const auto scales = kCodes ? terms.of_values(FeatureTerms::kScales, lane, i) : std::array{1.0F, 1.0F, 1.0F, 1.0F};
       const auto biases = terms.of_values(FeatureTerms::kBiases, lane, i);
 #pragma unroll

@@ -331,12 +331,11 @@ class Call:
 
 
 def may_refuse_codes(name, x, w, out_dtype):
-    """Whether a call in 8 bits needs more registers than one of Hopper's largest 2:4 tiles has left."""
+    """Whether a call in 8 bits needs more registers than Hopper's largest 2:4 tile has left."""
     x_dtype = w.activations or x.dtype
     accurate = x_dtype == E4M3 and not w.fast_accum
-    if name == "semi.sm90.prefill.256x192":
-        return accurate or x_dtype.itemsize != w.storage_dtype.itemsize or out_dtype.itemsize != 2
-    return accurate and name == "semi.sm90.prefill.128x256"
+    too_large = accurate or x_dtype.itemsize != w.storage_dtype.itemsize or out_dtype.itemsize != 2
+    return too_large and name == "semi.sm90.prefill.256x192"
 
 
 def may_refuse(name, call):

@@ -82,9 +82,8 @@ void launch_readable(const Problem& problem, const Context& context) {
 
 template <class Shape>
 const char* supports(const Problem& problem) {
-  const int height = Geometry(problem.weight.format).cell_height();
-  if (height == 0) return "it needs blocks whose sides are multiples of 16";
-  return ampere::supports_tiles(problem, height, Shape::kTokens);
+  if (const char* reason = supports_cells(problem)) return reason;
+  return ampere::supports_tiles(problem, Geometry(problem.weight.format).cell_height(), Shape::kTokens);
 }
 
 template <class Shape>

@@ -38,9 +38,9 @@ template <class Step>
 using DecodeRing = Ring<Step::kSlotBytes, Step::Tile::kWarps, RoundRobin>;
 
 // Promoted sums take the registers twice, for which three warpgroups of 128 tokens have no room.
-template <Mode How, class Tile>
+template <Mode How, class Asked>
 using DecodeTile =
-    std::conditional_t<How == Mode::promoted && (Tile::kGroups * Tile::kTokens > 256), cuda::Tile<3, 1, 96>, Tile>;
+    std::conditional_t<How == Mode::promoted && (Asked::kGroups * Asked::kTokens > 256), Tile<3, 1, 96>, Asked>;
 
 // A step of one widened tile is so small that its latency would set the pace, so it takes two where x is small too.
 template <class X, Mode How, class Tile>

@@ -28,7 +28,7 @@ struct Arguments {
 constexpr int kDecodeTokens = 4;
 
 template <class T>
-__global__ void __launch_bounds__(kThreads) plain_decode_kernel(const __grid_constant__ Arguments args) {
+__global__ void __launch_bounds__(kThreads, 2) plain_decode_kernel(const __grid_constant__ Arguments args) {
   using Sum = SumOf<T>;
   __shared__ Sum partial[kWarps][kDecodeTokens][kRows];
   const MatrixView& x = args.x;
@@ -90,7 +90,9 @@ __global__ void __launch_bounds__(kThreads, 2)
 
   Sum sums[4][4] = {};
   for (int first = 0; first < x.cols; first += kSide) {
-    const Strip strip = args.weight.read(first_feature + across, first / kStripColumns + quarter);
+    // Kept across the loop, the row's addresses for every type and layout would spill.
+    const int row = across - lane_index() + fresh_lane_index();
+    const Strip strip = args.weight.read(first_feature + row, first / kStripColumns + quarter);
     T loaded[kSide / 4] = {};
 #pragma unroll
     for (int i = 0; i < kSide / 4; ++i) {

@@ -48,8 +48,8 @@ double estimated_us(const Problem& problem) {
   constexpr double kStagedBytesPerUs = 45e3;
   const auto real = [](auto count) { return static_cast<double>(count); };
   const int bytes = column_bytes<Tokens>(problem);
-  // A gather takes as long as the most that its lanes ask of one bank of shared memory.
-  const double entries_per_us = bytes == 4 ? 12.5e3 : bytes == 8 ? 9e3 : 5.9e3;
+  // A gather takes as long as the most that its lanes ask of one bank of shared memory. Eight tokens reorder.
+  const double entries_per_us = bytes == 4 ? 12.5e3 : bytes == 8 ? 9e3 : Tokens == 8 ? 5.9e3 : 5.3e3;
   const Geometry geometry(problem.weight.format);
   const double busy =
       real(std::clamp<std::int64_t>(geometry.shares(), 1, device_info(problem.device().index).multiprocessors));
