@@ -46,7 +46,7 @@ def test_every_block_shape(kernel):
         if kernel.accepts(call.x, call.w, call.bias, **call.options):
             call.check()
         else:
-            assert "sm90.decode" in kernel.name, call.case
+            assert ".decode.32x" in kernel.name, call.case
             assert pattern.startswith(("block:16x", "block:48x")), call.case
 
 

@@ -1,4 +1,4 @@
-"""What other GPUs would run, on a newer one that passes for them. The library reads the cap once, so each has a process."""
+"""What other GPUs would run, on a newer one that passes for them. The cap is read once, so each has a process."""
 
 import os
 import subprocess
