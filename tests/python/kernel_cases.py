@@ -18,7 +18,7 @@ INT8, E4M3 = torch.int8, torch.float8_e4m3fn
 LARGEST_CODE = {INT8: 127, E4M3: 448}
 
 # Hopper's tensor cores keep about 14 bits when they sum e4m3 x e4m3. Integers are exact while their magnitudes add up
-# to less than this. Otherwise a sum may be off by these parts of its terms' magnitudes.
+# to less than this. Otherwise a sum may be off by these parts of its terms' magnitudes, if their signs are mixed.
 EXACT_E4M3_SUM = 2**13
 ACCURATE_E4M3_SLACK = 2**-10
 FAST_ACCUM_SLACK = 2**-8

@@ -59,7 +59,7 @@ struct DecodeConfig {
   static int feature_tiles_of(const WeightTiles& weight) { return ceil_div(weight.bands, Tile::kBands); }
 
   [[nodiscard]] int ctas() const { return feature_tiles * token_tiles * splits; }
-  [[nodiscard]] int waves() const { return ceil_div(ctas(), multiprocessors); }
+  [[nodiscard]] int waves() const { return ceil_div(ctas(), cluster_room(splits)); }
   [[nodiscard]] int steps() const { return ceil_div(most_steps, splits); }
 
   // How many CTAs share a multiprocessor. All waves are resident at once if they can be. A short call leaves room for
@@ -112,15 +112,20 @@ struct DecodeConfig {
   static constexpr int kFewestSlots = std::max(3, ceil_div(kSumBytes, Step::kSlotBytes));
   static_assert(kFewestSlots <= 6 && kFewestSlots <= ring_slots(Step::kSlotBytes, hopper_shared_bytes(1)));
 
-  // Bandwidth is shared out by multiprocessor, so two CTAs on one would finish late. A cluster must lie within one GPC,
-  // and only pairs divide every GPC evenly.
+  // How many multiprocessors clusters of one size can fill. A cluster must lie within one GPC, and only pairs divide
+  // every GPC evenly.
+  [[nodiscard]] int cluster_room(int size) const {
+    constexpr int kOfAnH100[kMostSplits] = {132, 132, 117, 120, 110, 102, 105, 120};
+    return std::max(size, multiprocessors * kOfAnH100[size - 1] / kOfAnH100[0]);
+  }
+
+  // Bandwidth is shared out by multiprocessor, so two CTAs on one would finish late.
   [[nodiscard]] int splits_for(const WeightTiles& weight) const {
-    constexpr int kFewestSteps = 4;
+    constexpr int kFewestSteps = 2;
     int most = 1;
     for (const int count : {2, 3, 4, 6, 8}) {
-      const int room = count == 2 ? multiprocessors : multiprocessors * 17 / 20;
-      if (feature_tiles_of(weight) * token_tiles * count > room || weight.steps < count * kFewestSteps) break;
-      most = count;
+      if (feature_tiles_of(weight) * token_tiles * count > cluster_room(count)) break;
+      if (weight.steps >= count * kFewestSteps) most = count;
     }
     return most;
   }
@@ -135,15 +140,18 @@ struct DecodeConfig {
 template <class Step>
 double decode_us(const Problem& problem) {
   using Tile = typename Step::Tile;
+  constexpr bool kWidens = Step::kMode == Mode::widened;
   const DecodeConfig<Step> config(problem);
   const double waves = config.waves();
   const double idle = 1 - config.ctas() / (waves * config.multiprocessors);
-  const double read_us = config.read_us * (1 + 0.6 * (config.token_tiles - 1) + 0.25 * idle);
-  const double load_us = (Step::kWeightBytes + config.width * Step::kBoxes * kBoxRowBytes) / 100e3;
-  const double step_us =
-      std::max(0.1, waves * std::max(load_us, Step::kBoxes * Tile::kFeatures * Tile::kTokens * 1.6e-5));
-  const double finish_us = waves * Tile::kFeatures * config.width * 1.6e-4 + 0.21 * (config.splits - 1);
-  return 1.8 + overlapped(read_us, config.steps() * step_us) + finish_us;
+  const double read_us = config.read_us * (0.96 + 0.535 * (config.token_tiles - 1) + 0.12 * idle);
+  const double load_us = (Step::kWeightBytes + config.width * Step::kBoxes * kBoxRowBytes) / 109e3;
+  const double row_us = Tile::kTokens * (Step::kMode == Mode::promoted ? 2.19e-5 : 1.33e-5) + (kWidens ? 6.5e-4 : 0);
+  const double latency_us = 0.114 + (kWidens ? 0.036 * Step::kBoxes : 0);
+  const double step_us = overlapped(latency_us, waves * overlapped(load_us, Step::kBoxes * Tile::kFeatures * row_us));
+  const double finish_us =
+      waves * Tile::kFeatures * config.width * 1.42e-4 + 0.28 * std::log2(config.splits) + 0.1 * (waves - 1);
+  return 1.85 + overlapped(read_us, config.steps() * step_us) + finish_us;
 }
 
 }  // namespace nullskip::cuda::semi

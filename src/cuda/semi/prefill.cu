@@ -90,15 +90,17 @@ double prefill_us(const Problem& problem) {
   const WeightTiles weight(problem, Step::kColumns);
   const auto [schedule, wide_waves, narrow_waves] = schedule_for<Step>(problem);
   const auto tile_us = [&](double width) {
-    const double load_us = (Step::kWeightBytes + width * kBoxRowBytes) / 140e3;
-    const double multiply_us = Tile::kFeatures * width * 6.5e-6;
-    return weight.steps * std::max(0.18, load_us + multiply_us) + Tile::kFeatures * width * 8e-5;
+    const double load_us = (Step::kWeightBytes + width * kBoxRowBytes) / 138e3;
+    const double row_us =
+        width * (Step::kMode == Mode::promoted ? 7.25e-6 : 6.4e-6) + (Step::kMode == Mode::widened ? 5.6e-4 : 0);
+    const double finish_us = Tile::kFeatures * width * (sizeof(typename Step::Input) == 1 ? 7.1e-5 : 3.9e-5);
+    return weight.steps * std::max(0.2, load_us + Tile::kFeatures * row_us) + finish_us;
   };
   const double wide_us = wide_waves * tile_us(schedule.wide);
   const double narrow_us = narrow_waves * tile_us(schedule.narrow);
   const double read_us = 1.2 * weight.read_us();
   const bool read_twice = wide_waves > 0 && narrow_waves > 0 && weight.bytes() > kCachedBytes;
-  return 1.8 + (read_twice ? overlapped(wide_us, read_us) + overlapped(narrow_us, read_us)
+  return 2.5 + (read_twice ? overlapped(wide_us, read_us) + overlapped(narrow_us, read_us)
                            : overlapped(wide_us + narrow_us, read_us));
 }
 
