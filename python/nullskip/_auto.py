@@ -37,29 +37,33 @@ def may_be_structured(entries: Blocks, shape: Sequence[int]) -> bool:
 def pack_found(
     dense: Tensor, pattern: str, structured_option: str | None, pack_as: Callable[[str], SparseWeight]
 ) -> SparseWeight:
-    """Under "auto", a weight that fits 2:4 is 2:4 whatever its mask. Then come blocks, and last unstructured.
+    """Under "auto", 2:4 comes first, then blocks, and last unstructured. In 8 bits, a loose 2:4 is the last resort.
 
     `structured_option` names an option that was given, and that an unstructured weight cannot have.
     """
+    loose = misfit = None
     if pattern == "auto":
         try:
-            return pack_as("2:4")
+            semi = pack_as("2:4")
         except ValueError as refusal:
             misfit = str(refusal).removeprefix("pack: ")
+        else:
+            if semi.storage_dtype.itemsize > 1 or not is_loose(semi):
+                return semi
+            loose = semi
     block = call(ops.find_block.default, dense)
     if all(block):
         return pack_as(block_pattern(*block))
+    no_blocks = "the weight's zeros do not form blocks of 16x16 or more"
     if pattern != "auto":
-        raise ValueError(
-            "pack: the weight's zeros do not form blocks of 16x16 or more; call prune() first, or name a block, such "
-            "as 'block:64'"
-        )
+        raise ValueError(f"pack: {no_blocks}; call prune() first, or name a block, such as 'block:64'")
     if structured_option is None:
         return pack_as("unstructured")
-    raise ValueError(
-        f"pack: {structured_option}= needs 2:4 or blocks, but the weight's zeros do not form blocks of 16x16 or more, "
-        f"and {misfit}"
-    )
+    if loose is not None:
+        return loose
+    if "2:4 allows" not in str(misfit):
+        raise ValueError(f"pack: {misfit}")
+    raise ValueError(f"pack: {structured_option}= needs 2:4 or blocks, but {no_blocks}, and {misfit}")
 
 
 def is_loose(w: SparseWeight) -> bool:

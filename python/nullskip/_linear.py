@@ -107,7 +107,7 @@ def _float_types(w: SparseWeight) -> tuple[torch.dtype, ...]:
     return (w._dtype, stored[0]) if stored[0] == stored[-1] else (w._dtype,)
 
 
-def _cast_part(packed: Tensor, form: Format, dtype: torch.dtype) -> Packed:
+def cast_part(packed: Tensor, form: Format, dtype: torch.dtype) -> Packed:
     """Tensor cores need x and float values in one type. CPU kernels convert as they load.
 
     A double keeps its shift, since finding another would wait for the stream. Rounding to float16 adds at most 2^-11
@@ -166,7 +166,7 @@ def settle(
     takes_codes = form.dtype in SCALED_DTYPES and _has_8_bit_products(form)
     _check_type(operation, "x", x, (*DTYPES, form.dtype) if takes_codes else related)
     if cast is not None and x.dtype not in SCALED_DTYPES:
-        x, parts = x.to(cast), tuple(_cast_part(*part, cast) for part in parts)
+        x, parts = x.to(cast), tuple(cast_part(*part, cast) for part in parts)
 
     out_dtype = _output_type(operation, form, result_dtype(x, w), out_dtype, out)
     if out_dtype in DTYPES:

@@ -1,5 +1,6 @@
 """`tune`: has the core time the kernels of each packed weight, and may put layers back to dense."""
 
+import math
 import operator
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
@@ -20,6 +21,7 @@ from nullskip._weight import SparseWeight
 
 USUAL_TOKENS = (1, 16, 4096)
 _MOST_TOKENS = 2**31 - 1
+_LIKE_BYTES = 1.03  # weights of one key share their times only if their sizes are about this close
 
 
 class Session:
@@ -28,7 +30,7 @@ class Session:
     def __init__(self, tokens: Sequence[int]) -> None:
         self._tokens = tokens
         self._wrong: dict[bytes, tuple[str, ...]] = {}  # for each key that has been searched
-        self._times: dict[tuple[bytes, torch.dtype, int], _tuner.Times] = {}
+        self._times: dict[tuple[bytes, torch.dtype, int, int], _tuner.Times] = {}
         self.saved = True
 
     def rows(self, name: str, w: SparseWeight) -> list[TuningRow]:
@@ -42,7 +44,7 @@ class Session:
             trials, saved = _tuner.search(w, tokens)
             self._wrong[key] = tuple(with_settings(t.kernel, t.stages, t.splits) for t in trials if t.us is None)
             self.saved &= saved
-        case = key, w.dtype, tokens
+        case = key, _tuner.x_dtype(w), tokens, round(math.log(w.nbytes + 1, _LIKE_BYTES))
         if case not in self._times:
             self._times[case] = _tuner.times(w, tokens)
         shape = w._format.out_features, w._format.in_features

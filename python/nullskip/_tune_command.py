@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 import nullskip as ns
-from nullskip._format import SCALED_DTYPES, parse_block
+from nullskip._format import SCALED_DTYPES
 from nullskip._table import printable
 from nullskip._tune import USUAL_TOKENS, Session
 from nullskip._tune_report import TuningReport, TuningRow
@@ -20,7 +20,7 @@ from nullskip.bench._layers_command import _pruned
 from nullskip.bench._options import add_list
 from nullskip.bench._sources import Source, UnsuitableError
 from nullskip.bench._terminal import UsageError, first_line
-from nullskip.bench._weights import DOUBLE, STORAGE_TYPES, UNSTRUCTURED, Factor, RandomWeights
+from nullskip.bench._weights import DOUBLE, STORAGE_TYPES, Factor, RandomWeights
 
 _FORMAT_VERSION = 1
 _SEMI = "2:4"
@@ -32,7 +32,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("path", nargs="?", type=Path, metavar="PATH", help="a checkpoint, a matrix, or a folder of either")
     add_list(parser, "--shape", "OUTxIN", "random layers instead, such as 4096x11008", type=_options.weight_shape)
     patterns = "2:4, block:64, block:32x64, unstructured or double (default: 2:4; with PATH, what each layer has)"
-    add("--pattern", type=_pattern, metavar="NAME", help=patterns)
+    add("--pattern", type=_options.pattern, metavar="NAME", help=patterns)
     sparsity = f"of random layers other than 2:4 (default: {_USUAL_SPARSITY})"
     add("--sparsity", type=_options.sparsity, metavar="FRACTION", help=sparsity)
     add_list(parser, "--tokens", "COUNT", f"(default: {' '.join(map(str, USUAL_TOKENS))})", type=_options.tokens)
@@ -43,12 +43,6 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--fast-accum", action="store_true", help="as in pack()")
     _options.add_common(parser)
     parser.set_defaults(run=_run)
-
-
-def _pattern(text: str) -> str:
-    if text not in (_SEMI, UNSTRUCTURED, DOUBLE) and parse_block(text) is None:
-        raise argparse.ArgumentTypeError(f"{text!r} is not 2:4, a block such as block:64, unstructured or double")
-    return text
 
 
 def _random_layer(shape: tuple[int, int], options: argparse.Namespace, device: torch.device) -> list[Factor]:
@@ -68,6 +62,9 @@ def _find_layers(options: argparse.Namespace, device: torch.device) -> list[Sour
         raise UsageError("tune needs either a PATH or --shape")
     if options.sparsity is not None and (options.path or options.pattern in (None, _SEMI)):
         raise UsageError("--sparsity is for random layers with a --pattern other than 2:4; leave it out")
+    may_have_codes = options.dtype in _options.EIGHT_BITS if options.dtype else options.path is not None
+    if not may_have_codes and (options.x_dtype or options.activations or options.fast_accum):
+        raise UsageError("--x-dtype, --activations and --fast-accum go with 8-bit weights; give such a --dtype")
     if options.shape:
         return [
             Source("x".join(map(str, shape)), partial(_random_layer, shape, options, device))
@@ -82,14 +79,19 @@ def _pack(factors: Sequence[Factor], options: argparse.Namespace, device: torch.
     asked = getattr(torch, options.dtype) if options.dtype else None
 
     def pack(factor: Factor) -> ns.SparseWeight:
-        storage = asked or factor.storage
-        coded = storage in SCALED_DTYPES
-        if not coded and (options.x_dtype or options.activations or options.fast_accum):
-            raise UsageError("--x-dtype, --activations and --fast-accum go with 8-bit weights; give such a --dtype")
+        """A weight that was stored packed keeps whatever no flag changes."""
+        stored = factor.packed
+        storage = asked or (None if stored is None else stored.storage_dtype)
         own = factor.matrix.dtype if factor.matrix.dtype != torch.float64 else _machine.default_dtype(device)
-        dtype = getattr(torch, options.x_dtype) if options.x_dtype else own if coded else storage or own
-        matrix, activations = factor.matrix.to(device, dtype), storage if options.activations else None
-        return ns.pack(matrix, factor.pattern, dtype=storage, activations=activations, fast_accum=options.fast_accum)
+        if storage not in SCALED_DTYPES:
+            return ns.pack(factor.matrix.to(device, asked or own), factor.pattern, dtype=storage)
+        quantizes, fast = options.activations, options.fast_accum
+        if stored is not None and stored.storage_dtype == storage:
+            quantizes, fast = quantizes or stored.activations is not None, fast or stored.fast_accum
+        matrix = factor.matrix.to(device, getattr(torch, options.x_dtype) if options.x_dtype else own)
+        return ns.pack(
+            matrix, factor.pattern, dtype=storage, activations=storage if quantizes else None, fast_accum=fast
+        )
 
     a, *others = map(pack, factors)
     return ns.pack((a, others[0])) if others else a

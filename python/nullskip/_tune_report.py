@@ -50,5 +50,5 @@ class TuningReport:
         lines = [table(header, [_cells(row) for row in self])]
         lines.append(f"sparse is slower than dense in {sum(row.loses for row in self)} of {len(self)} cases")
         if not self.saved:
-            lines.append("the results could not be saved, and last only in this process; set NULLSKIP_CACHE_DIR")
+            lines.append("the results could not be saved; check NULLSKIP_CACHE_DIR, and unset NULLSKIP_KERNEL")
         return "\n".join(lines)

@@ -13,6 +13,7 @@ import torch
 from nullskip import _native, _storage
 from nullskip._format import DEVICES, DTYPE_CODES
 from nullskip._info import FACTORS, joined, weight_struct
+from nullskip._linear import autocast_dtype, cast_part
 from nullskip._native import check, known, library
 from nullskip._weight import SparseWeight
 
@@ -87,12 +88,19 @@ def _capturable_stream(device: torch.device) -> Iterator[None]:
             yield
 
 
+def x_dtype(w: SparseWeight) -> torch.dtype:
+    """The type of x that is tuned."""
+    return autocast_dtype(w) or w.dtype
+
+
 def _call(function: Any, w: SparseWeight, tokens: int, *rest: Any) -> None:
     if w.device.type not in DEVICES:
         raise ValueError(f"tune: a weight is on {w.device}, but kernels run on cpu and cuda; move it there first")
-    first, *second = (pointer(weight_struct(*part)) for part in w._parts())
+    cast = autocast_dtype(w)
+    parts = w._parts() if cast is None else [cast_part(*part, cast) for part in w._parts()]
+    first, *second = (pointer(weight_struct(*part)) for part in parts)
     shift = _storage.read_shift(w._shift) if second else 0
-    workload = _Workload(first, second[0] if second else None, shift, DTYPE_CODES[w.dtype], tokens)
+    workload = _Workload(first, second[0] if second else None, shift, DTYPE_CODES[x_dtype(w)], tokens)
     with _capturable_stream(w.device):
         check(function(byref(workload), *rest))
 

@@ -49,6 +49,7 @@ class Rig final : public Clock {
   // dense product has already given back to the allocator.
   std::size_t add_lane(int calls, Call call);
   std::vector<double> lap(std::span<const std::size_t> lanes) override;
+  [[nodiscard]] int calls(std::size_t lane) const override { return lanes_[lane].calls; }
 
  private:
   struct Lane {

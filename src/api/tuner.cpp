@@ -89,8 +89,8 @@ std::vector<Trial> Tuner::hold(Contest contest, const Problem& problem, double h
 }
 
 Tuner::Search Tuner::search() const {
+  if (forced_kernel(dispatcher_.table()) != nullptr) return {.saved = false};
   Search search;
-  if (forced_kernel(dispatcher_.table()) != nullptr) return search;
   for (const Problem& problem : problems_) {
     const std::vector<Trial>& results = search.trials.emplace_back(hold(race, problem, kHopeless));
     if (results.empty()) continue;

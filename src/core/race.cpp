@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <functional>
 #include <limits>
-#include <numeric>
 
 namespace nullskip {
 namespace {
@@ -41,8 +40,8 @@ class Rounds {
     const bool backwards = count_++ % 2 != 0;
     if (backwards) std::ranges::reverse(lanes);
     std::vector<double> times = clock_.lap(lanes);
+    for (std::size_t i = 0; i < lanes.size(); ++i) spent_us_ += times[i] * clock_.calls(lanes[i]);
     if (backwards) std::ranges::reverse(times);
-    spent_us_ += std::reduce(times.begin(), times.end());
     return times;
   }
 
@@ -217,7 +216,7 @@ TuningRecord record_of(std::span<const Trial> results) {
 
 std::vector<double> median_us(Clock& clock, std::span<const std::size_t> lanes) {
   std::vector<Samples> samples(lanes.size());
-  for (Rounds rounds(clock); !rounds.are_over(1);) {
+  for (Rounds rounds(clock); !rounds.are_over(kFewestFinalRounds);) {
     const std::vector<double> times = rounds.next({lanes.begin(), lanes.end()});
     for (std::size_t i = 0; i < lanes.size(); ++i) samples[i].push_back(times[i]);
   }

@@ -20,6 +20,9 @@ class Clock {
 
   // Runs these lanes in this order, and gives each one's microseconds a call.
   virtual std::vector<double> lap(std::span<const std::size_t> lanes) = 0;
+
+  // How many calls a lap makes in this lane.
+  [[nodiscard]] virtual int calls(std::size_t /*lane*/) const { return 1; }
 };
 
 class Track {

@@ -143,6 +143,12 @@ TEST(Race, RecordsEachKernelAtItsBestAfterTheWinner) {
   EXPECT_EQ(record, (TuningRecord{1, expected}));
 }
 
+TEST(MedianUs, OutvotesAColdFirstCallHoweverLong) {
+  FakeTrack track({{"a", 1e6}}, [](const std::string&, int run) { return run == 0 ? 3 : 1; });
+  const std::size_t lanes[] = {track.enter({&kRows[1]}).value_or(0)};
+  EXPECT_EQ(median_us(track, lanes), std::vector{1e6});
+}
+
 TEST(Survey, TimesAllAlike) {
   FakeTrack track({{"d4", 900}});
   const std::vector<Trial> results = survey(entrants(kTable, {}, 10), track);

@@ -268,3 +268,15 @@ def test_models_in_2_4(device, stored, quantizes):
         with runs_sparse(products):
             y = model(x)
         assert_near_in_8_bits(y.float(), dense(x).float())
+
+
+@pytest.mark.parametrize("dtype", [INT8, E4M3])
+def test_auto_takes_2_4_only_if_the_weight_fills_it_or_nothing_else_will_do(device, dtype):
+    semi = ns.prune(torch.randn(256, 256, device=device), "2:4")
+    blocks, scattered = ns.prune(semi, "block:64", 0.75), ns.prune(semi, "unstructured", 0.9)
+    assert [ns.pack(w, dtype=dtype).pattern for w in (semi, blocks, scattered)] == ["2:4", "block:64", "unstructured"]
+    found = [ns.pack(w, dtype=dtype, activations=dtype).pattern for w in (semi, blocks, scattered)]
+    assert found == ["2:4", "block:64", "2:4"]
+    semi[0, :4] = torch.tensor([torch.nan, 0, 0, 0])
+    with pytest.raises(ValueError, match=r"^pack: (?!activations).*not finite"):
+        ns.pack(semi, dtype=dtype, activations=dtype)

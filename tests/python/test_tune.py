@@ -123,7 +123,8 @@ def test_explain_tells_why_and_what_was_measured(device, monkeypatch):
 
 def test_a_forced_kernel_is_only_timed(cache, monkeypatch):
     monkeypatch.setenv("NULLSKIP_KERNEL", "semi.portable.prefill")
-    assert ns.tune(WEIGHTS["2:4"](), 1).rows[0].kernel == "semi.portable.prefill"
+    report = ns.tune(WEIGHTS["2:4"](), 1)
+    assert (report.rows[0].kernel, report.saved) == ("semi.portable.prefill", False)
     assert not cache.exists()
 
 
@@ -167,6 +168,24 @@ def test_like_layers_and_counts_of_one_range_are_searched_once(device, searches)
     assert report.rows[0].sparse_us == report.rows[2].sparse_us
     x = torch.randn(3, 32, device=device)
     assert_near(model(x), dense(x))
+
+
+def test_layers_that_share_a_search_but_differ_in_size_are_each_timed(searches, monkeypatch):
+    monkeypatch.setattr(_tuner, "times", lambda w, tokens: _tuner.Times("kernel", w.nbytes, 1, 1))
+    weights = [ns.pack(ns.prune(torch.randn(128, 128), "block:16", share), "block:16") for share in (0.48, 0.6)]
+    report = ns.tune(nn.ParameterList(weights), 2)
+    assert len(searches) == 1
+    assert [row.sparse_us for row in report] == [w.nbytes for w in weights]
+
+
+@pytest.mark.parametrize("kind", ["2:4", "int8", "double"])
+def test_under_autocast_its_type_is_tuned(device, kind):
+    w = WEIGHTS[kind](device, torch.float32)
+    with torch.autocast(device, torch.bfloat16):
+        (row,) = ns.tune(w, 4)
+        explanation = ns.explain(tokens_for(w, 4), w)
+    assert explanation.kernel == row.kernel
+    assert all(reason.startswith("tuned") for reason in explanation.reason.split(" + "))
 
 
 def test_the_random_state_is_left_alone_and_nothing_tunes_by_itself(device, cache):
@@ -352,6 +371,19 @@ def test_the_command_tunes_a_checkpoint_in_its_own_type(device, capsys, tmp_path
     assert "\x1b" not in out + err
     w = ns.pack(weight.to(device))
     assert ns.explain(tokens_for(w, 2), w).reason.startswith("tuned")
+
+
+def test_the_command_tunes_packed_weights_as_they_were_packed(device, capsys, tmp_path):
+    state = {
+        "fast": ns.pack(pruned(32, 64, dtype=torch.half), dtype=E4M3, activations=E4M3, fast_accum=True),
+        "blocks": WEIGHTS["int8"](),
+        "narrow": ns.pack(pruned(32, 64), dtype=torch.bfloat16),
+    }
+    torch.save(state, tmp_path / "model.pt")
+    assert run(capsys, tmp_path, "--tokens", 2, "--device", device)[0] == 0
+    for w in (each.to(device) for each in state.values()):
+        assert ns.explain(tokens_for(w, 2), w).reason.startswith("tuned")
+    assert run(capsys, tmp_path, "--tokens", 2, "--device", device, "--activations")[0] == 0
 
 
 def test_the_command_fails_if_a_candidate_is_wrong(capsys, monkeypatch):

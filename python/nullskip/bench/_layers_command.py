@@ -142,7 +142,10 @@ def _measure_stored(options: argparse.Namespace, bench: Bench) -> _Outcome:
         for (dtype, storage), asked in product(_types(options, bench.device), dict.fromkeys(options.pattern or [None])):
             try:
                 layer = Layer(
-                    [Factor(m.to(bench.device, dtype), asked or pattern, storage or own) for m, pattern, own in factors]
+                    [
+                        Factor(f.matrix.to(bench.device, dtype), asked or f.pattern, storage or f.storage)
+                        for f in factors
+                    ]
                 )
             except ValueError as refusal:
                 if asked in (None, UNSTRUCTURED):  # which every matrix fits

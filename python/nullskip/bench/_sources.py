@@ -144,7 +144,7 @@ def _factors(weight: Tensor, pattern: str = "auto") -> list[Factor]:
         assert isinstance(weight, ns.SparseWeight)
         parts = factors(weight) if weight.pattern == "double" else (weight,)
         coded = [part.storage_dtype if part.storage_dtype.itemsize == 1 else None for part in parts]
-        return [Factor(part.to_dense(), part.pattern, storage) for part, storage in zip(parts, coded, strict=True)]
+        return [Factor(part.to_dense(), part.pattern, codes, part) for part, codes in zip(parts, coded, strict=True)]
     if not weight.is_floating_point() or weight.itemsize == 1:
         raise UnsuitableError(f"it is {weight.dtype}, not a float of 16 bits or more")
     if weight.layout != torch.strided:

@@ -25,6 +25,7 @@ class Factor(NamedTuple):
     matrix: Tensor  # dense, with zeros
     pattern: str = UNSTRUCTURED
     storage: torch.dtype | None = None
+    packed: ns.SparseWeight | None = None  # if a checkpoint held it so
 
     def rounded(self) -> "Factor":
         """With only such values as its storage holds, so that a check need not allow for quantizing."""
@@ -38,7 +39,7 @@ class Factor(NamedTuple):
 
 
 def pack(factors: Sequence[Factor]) -> ns.SparseWeight:
-    a, *others = (ns.pack(matrix, pattern, dtype=storage) for matrix, pattern, storage in factors)
+    a, *others = (ns.pack(matrix, pattern, dtype=storage) for matrix, pattern, storage, _ in factors)
     return ns.pack((a, others[0])) if others else a
 
 

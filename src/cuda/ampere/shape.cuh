@@ -5,12 +5,12 @@
 
 #include "core/kernel.h"
 #include "cuda/ptx/codes.cuh"
+#include "cuda/ptx/mma.cuh"
 
 namespace nullskip::cuda::ampere {
 
-// One mma covers a panel of the weight's rows, and a panel of tokens.
-inline constexpr int kPanelRows = 16;
-inline constexpr int kPanelTokens = 8;
+using ptx::kPanelRows;
+using ptx::kPanelTokens;
 
 // A tile, and each warp's part of it. A multiprocessor has registers for Resident CTAs.
 template <int Features, int Tokens, int WarpFeatures, int WarpTokens, int Resident>

@@ -22,8 +22,8 @@
 
 namespace nullskip::cuda::block::decode {
 
-inline constexpr int kPanelRows = 16;  // of one mma
-inline constexpr int kPanelTokens = 8;
+using ptx::kPanelRows;
+using ptx::kPanelTokens;
 inline constexpr int kMostWarps = 8;
 inline constexpr int kPrefetchers = 128;
 

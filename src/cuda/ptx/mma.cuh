@@ -11,6 +11,10 @@
 
 namespace nullskip::cuda::ptx {
 
+// One mma covers a panel of the weight's rows, and a panel of tokens.
+inline constexpr int kPanelRows = 16;
+inline constexpr int kPanelTokens = 8;
+
 #define NULLSKIP_MMA(type)                                                   \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \

@@ -64,10 +64,12 @@ struct DecodeConfig {
 
   // How many CTAs share a multiprocessor. All waves are resident at once if they can be. A short call leaves room for
   // the next kernel to start beside it. A long one does not: that risks two of its own CTAs on one multiprocessor.
+  // Nor do large clusters that widen, since they are often placed so, and that halves their pace.
   [[nodiscard]] int resident() const {
     constexpr double kShortUs = 12;
     int count = std::min(waves(), 4);
-    if (count == 1 && read_us < kShortUs && slots_for(2) >= 6) count = 2;
+    const bool needs_room = Step::kMode == Mode::widened && splits > 2;
+    if (count == 1 && read_us < kShortUs && slots_for(2) >= 6 && !needs_room) count = 2;
     while (slots_for(count) < kFewestSlots) --count;
     return count;
   }

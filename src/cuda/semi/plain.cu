@@ -125,8 +125,6 @@ __global__ void __launch_bounds__(kThreads, 2)
 
 Arguments arguments(const Problem& problem) { return {problem.x, Strips(problem.weight), problem.output}; }
 
-double weights(const Problem& problem) { return static_cast<double>(problem.out() * problem.in()); }
-
 // High enough that a tensor-core kernel wins wherever there is one.
 constexpr double kLatencyUs = 8;
 
@@ -135,7 +133,10 @@ const char* supports_decode(const Problem& problem) {
 }
 
 double decode_us(const Problem& problem) {
-  return kLatencyUs + weights(problem) * (4e-7 + 3.7e-7 * static_cast<double>(problem.tokens()));
+  // Fewer rows leave multiprocessors idle, and take no less time.
+  const std::int64_t fewest_rows = std::int64_t{2} * kRows * device_info(problem.device().index).multiprocessors;
+  const auto weights = static_cast<double>(std::max(problem.out(), fewest_rows) * problem.in());
+  return kLatencyUs + weights * (4e-7 + 3.7e-7 * static_cast<double>(problem.tokens()));
 }
 
 void launch_decode(const Problem& problem, const Context& context) {
