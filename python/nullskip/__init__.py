@@ -3,6 +3,9 @@
 # Three of these modules are imported only because they fill the table of ops.
 from nullskip import _attention, _native, _products, _tensor_ops  # noqa: F401
 
+from nullskip._checkpoint import load, load_into, save
+from nullskip._compress import compress
+
 # Pickles hold the private names that are imported below. They must stay here, under these names.
 from nullskip._fusion import _FusedMethod  # noqa: F401
 from nullskip._info import backends, explain, kernels
@@ -11,7 +14,7 @@ from nullskip._matrix_files import read_matrix
 from nullskip._pack import pack
 from nullskip._padding import _clear_padding, _nest_padded, _pad_nested  # noqa: F401
 from nullskip._pickle import _restore_weight  # noqa: F401
-from nullskip._prune import prune
+from nullskip._prune import factorize, prune
 from nullskip._quantize import quantize
 from nullskip._sparsify import sparsify
 from nullskip._tune import tune
@@ -22,14 +25,19 @@ __version__ = _native.version()
 __all__ = [
     "SparseWeight",
     "backends",
+    "compress",
     "explain",
+    "factorize",
     "kernels",
     "linear",
+    "load",
+    "load_into",
     "pack",
     "prune",
     "quantize",
     "read_matrix",
     "register_op",
+    "save",
     "sparsify",
     "tune",
 ]

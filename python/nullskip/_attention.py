@@ -22,7 +22,7 @@ _original = functional.multi_head_attention_forward
 
 # torch's own code, less its first step of handing the call back to us. Switching __torch_function__ off would do that
 # too, but also for the F.linear calls inside.
-_general_path = types.FunctionType(
+general_path = types.FunctionType(
     _original.__code__, {**_original.__globals__, "has_torch_function": lambda _: False}, None, _original.__defaults__
 )
 
@@ -49,7 +49,7 @@ def _attention(*args: Any, **kwargs: Any) -> Any:
         q, k, v = _Thirds.apply(w)  # type: ignore[no-untyped-call]
         args = (*args[:5], None, *args[6:])
         kwargs.update(use_separate_proj_weight=True, q_proj_weight=q, k_proj_weight=k, v_proj_weight=v)
-    return _general_path(*args, **kwargs)
+    return general_path(*args, **kwargs)
 
 
 @implements(torch._native_multi_head_attention)
@@ -74,7 +74,7 @@ def _fused_attention(
     x = query.transpose(0, 1)
     if mask is not None and mask.dim() == 4:
         mask = mask.flatten(0, 1)
-    output, weights = _general_path(
+    output, weights = general_path(
         *(x, x, x, width, heads, in_weight, in_bias, None, None, False, 0.0, out_weight, out_bias),
         training=False,
         key_padding_mask=mask if mask_type == 1 else None,

@@ -1,4 +1,4 @@
-"""What `sparsify` did to each layer."""
+"""What `sparsify` or `compress` did to each layer."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -36,6 +36,7 @@ class Row:
     storage_dtype: torch.dtype | None = None  # None if the weight is computed on each call
     activations: torch.dtype | None = None  # the type that its input is quantized to, if any
     fused: str = ""  # what runs in one op with it: its activation, the "next layer" or "previous layer", or siblings
+    error: float | None = None  # from `compress`: of its outputs on the calibration inputs, relative by norm
 
 
 def _cells(row: Row) -> tuple[str, ...]:
@@ -43,7 +44,8 @@ def _cells(row: Row) -> tuple[str, ...]:
     if row.activations is not None:
         storage += f", {type_name(row.activations)} x"
     shape = "x".join(map(str, row.shape))
-    return row.name, shape, row.pattern or "dense", f"{row.nbytes:,}", storage, row.fused, row.note
+    error = "" if row.error is None else f"{row.error:.3f}"
+    return row.name, shape, row.pattern or "dense", f"{row.nbytes:,}", error, storage, row.fused, row.note
 
 
 @dataclass(frozen=True, repr=False)
@@ -57,11 +59,15 @@ class Report:
         return len(self.layers)
 
     def __repr__(self) -> str:
-        header = ("layer", "out x in", "pattern", "bytes", "type", "fused with", "note")
+        header = ("layer", "out x in", "pattern", "bytes", "error", "type", "fused with", "note")
+        lines = [header, *map(_cells, self)]
+        if all(row.error is None for row in self):
+            at = header.index("error")
+            lines = [line[:at] + line[at + 1 :] for line in lines]
         packed = sum(row.pattern is not None for row in self)
         now, dense = sum(row.nbytes for row in self), sum(row.dense_nbytes for row in self)
         summary = f"{packed} of {len(self)} layers are packed; all of them take {now:,} bytes, against {dense:,} dense"
-        return f"{table(header, [_cells(row) for row in self])}\n{summary}"
+        return f"{table(lines[0], lines[1:])}\n{summary}"
 
 
 def _untuned_warning(w: Any, kernel: str) -> str | None:

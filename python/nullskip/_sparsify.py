@@ -5,6 +5,7 @@ records how to undo itself, and a weight that is gone by then is unpacked.
 """
 
 import weakref
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -16,7 +17,7 @@ from nullskip._layers import Filter, Layer, Slot, find_layers
 from nullskip._ops import copy_to
 from nullskip._pack import Options, pack_checked
 from nullskip._padding import add_padding_hooks
-from nullskip._report import Report, describe
+from nullskip._report import Report, Row, describe
 from nullskip._storage import block_sparsity
 from nullskip._weight import SparseWeight
 
@@ -29,15 +30,14 @@ def _sparsity(matrix: Tensor) -> float:
     return 1 - nonzero / matrix.numel() if matrix.numel() else 0.0
 
 
-def _undo_swap(layer: Layer, exact: SparseWeight, undo: ExitStack) -> None:
-    """Records how to give a layer its dense parameters back, without keeping them alive."""
+def undo_swap(layer: Layer, values: Callable[[], Tensor], undo: ExitStack) -> None:
+    """Records how to give a layer its dense parameters back, without keeping them alive. `values` makes them anew."""
     old: Any = layer.slots[0].parameter
-    device, requires_grad, gradient, attributes = old.device, old.requires_grad, old.grad, dict(vars(old))
+    requires_grad, gradient, attributes = old.requires_grad, old.grad, dict(vars(old))
     references = [weakref.ref(slot.parameter) for slot in layer.slots]
 
     def unpack() -> nn.Parameter:
-        weight = exact.t() if layer.slots[0].transposed else exact
-        parameter = nn.Parameter(weight.to(device).to_dense(), requires_grad)
+        parameter = nn.Parameter(values(), requires_grad)
         parameter.grad = gradient
         vars(parameter).update(attributes)
         return parameter
@@ -50,6 +50,12 @@ def _undo_swap(layer: Layer, exact: SparseWeight, undo: ExitStack) -> None:
             slot.module._parameters[slot.attribute] = spare if survivor is None else survivor
 
     undo.callback(restore)
+
+
+def put_weight(layer: Layer, packed: SparseWeight, requires_grad: bool) -> None:
+    parameter = nn.Parameter(packed.t() if layer.slots[0].transposed else packed, requires_grad)
+    for slot in layer.slots:
+        slot.module._parameters[slot.attribute] = parameter
 
 
 def _remove_mask(slot: Slot, undo: ExitStack) -> None:
@@ -111,14 +117,29 @@ def _convert(layer: Layer, options: Options, undo: ExitStack) -> str | None:
         return futility
 
     assert first.parameter is not None
-    parameter = nn.Parameter(packed.t() if first.transposed else packed, first.parameter.requires_grad)
+    requires_grad, device = first.parameter.requires_grad, matrix.device
     if masked:
         _remove_mask(first, undo)
     else:
-        _undo_swap(layer, packed if spare is None else spare, undo)
-    for slot in layer.slots:
-        slot.module._parameters[slot.attribute] = parameter
+        exact = packed if spare is None else spare
+        undo_swap(layer, lambda: (exact.t() if first.transposed else exact).to(device).to_dense(), undo)
+    put_weight(layer, packed, requires_grad)
     return "its pruning mask is made permanent" if masked else None
+
+
+def check_model(operation: str, model: object, wanted: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"{operation}: the model is a {type(model).__name__}, but must be an nn.Module; see pack()")
+    if wanted is not None and not callable(wanted):
+        raise TypeError(f"{operation}: the filter is {wanted!r}, but must be a function of a name and a module")
+
+
+def conclude(model: nn.Module, layers: Sequence[Layer], notes: Sequence[str | None], undo: ExitStack) -> list[Row]:
+    """Fuses a model whose weights are packed by now, and gives the rows of its report."""
+    add_padding_hooks(model, undo)
+    add_fused_methods(model, undo)
+    fusions = find_fusions(model)
+    return [describe(layer, note, fusions) for layer, note in zip(layers, notes, strict=True)]
 
 
 def sparsify(
@@ -136,19 +157,13 @@ def sparsify(
     activation after it, and layers that share an input run as one op where that is faster. That includes weights that
     were packed before. The report prints a row for each layer. After an error or an interrupt, the model is as it was.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"sparsify: the model is a {type(model).__name__}, but must be an nn.Module; see pack()")
-    if filter is not None and not callable(filter):
-        raise TypeError(f"sparsify: the filter is {filter!r}, but must be a function of a name and a module")
+    check_model("sparsify", model, filter)
     options = Options(pattern, dtype, activations)
     options.check("sparsify")
     # Parameters that were made under inference_mode could be used nowhere else.
     with torch.inference_mode(False), torch.no_grad(), ExitStack() as undo:
         layers = find_layers(model, filter)
         notes = [layer.obstacle or _convert(layer, options, undo) for layer in layers]
-        add_padding_hooks(model, undo)
-        add_fused_methods(model, undo)
-        fusions = find_fusions(model)
-        report = Report(tuple(describe(layer, note, fusions) for layer, note in zip(layers, notes, strict=True)))
+        report = Report(tuple(conclude(model, layers, notes, undo)))
         undo.pop_all()
     return report

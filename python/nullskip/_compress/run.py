@@ -1,0 +1,160 @@
+"""Takes a model through its blocks, and swaps in their packed weights, all or none."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from functools import partial
+from types import MappingProxyType
+from typing import Any
+
+import torch
+from torch import nn
+
+from nullskip._compress.blocks import Block, Chain, Outputs, find_blocks, find_chains
+from nullskip._compress.calibration import Batch, evaluating, read_batches
+from nullskip._compress.recipe import Recipe, Result
+from nullskip._compress.replay import Replay
+from nullskip._compress.solve import dense_weight, solve_block, without_calibration
+from nullskip._format import MAX_FEATURES
+from nullskip._layers import Filter, Layer, find_layers
+from nullskip._progress import progress_bar
+from nullskip._report import Report
+from nullskip._sparsify import check_model, conclude, put_weight, undo_swap
+
+_RECORDING_SHARE = 0.03  # of a block's time, for the pass that records it
+
+
+def _obstacle(layer: Layer, head: nn.Module | None) -> str | None:
+    if layer.obstacle is not None:
+        return layer.obstacle
+    if any(slot.module is head for slot in layer.slots):
+        return "it is the model's output head, which only a filter selects"
+    if layer.slots[0].mask is not None:
+        return "it is under torch.nn.utils.prune; call its remove() first, or sparsify()"
+    if not all(0 < size <= MAX_FEATURES for size in layer.matrix().shape):
+        return f"its sides must be from 1 to {MAX_FEATURES:,}"
+    if not layer.matrix().isfinite().all():
+        raise ValueError(f"compress: {layer.name} is not finite; mend it, or leave it out with filter=")
+    return None
+
+
+@dataclass
+class _Run:
+    model: nn.Module
+    recipe: Recipe
+    sizes: Mapping[str, int]  # of the layers to compress
+    finished: Mapping[str, Result]
+    keep: Callable[[list[Result]], None]
+    progress: Callable[[float, str], None]
+    undo: ExitStack
+    results: dict[str, Result] = field(default_factory=dict)
+    recorded: float = 0
+
+    def _show(self, label: str, layers: Sequence[Layer], share: float) -> None:
+        solved = sum(map(self.sizes.__getitem__, self.results)) + share * sum(self.sizes[at.name] for at in layers)
+        done = _RECORDING_SHARE * self.recorded + (1 - _RECORDING_SHARE) * solved
+        self.progress(min(done / sum(self.sizes.values()), 1), label)
+
+    def _settle(self, layers: Sequence[Layer], solve: Callable[[], list[Result]]) -> None:
+        if all(layer.name in self.finished for layer in layers):
+            results = [self.finished[layer.name] for layer in layers]
+        else:
+            self.keep(results := solve())
+        for layer, result in zip(layers, results, strict=True):
+            old: Any = layer.slots[0].parameter
+            weight: Any = result.weight.to(old.device)
+            undo_swap(layer, partial(old.detach().cpu().to, old.device), self.undo)
+            put_weight(layer, weight, old.requires_grad)
+            self.results[layer.name] = result._replace(weight=weight)
+
+    def uncalibrated(self, layer: Layer) -> None:
+        self.recorded += self.sizes[layer.name]
+        self._show(layer.name, (), 0)
+        self._settle([layer], lambda: [without_calibration(self.recipe, layer)])
+
+    def _block(self, replay: Replay, before: Outputs, goals: Outputs | None) -> Outputs | None:
+        """Compresses it, and gives what the dense model puts out there, if `goals` is that of the block before."""
+        block: Block = replay.block
+        show = partial(self._show, block.name, block.layers)
+        show(0)
+        dense = {layer.name: dense_weight(layer) for layer in block.layers}
+        goals = None if goals is None else replay.outputs(dense, goals)
+        self._settle(block.layers, partial(solve_block, self.recipe, replay, dense, before, goals, show))
+        return goals
+
+    def calibrated(self, chain: Chain, batches: Sequence[Batch]) -> None:
+        def tick() -> None:
+            self.recorded += sum(self.sizes[at.name] for block in chain.blocks for at in block.layers) / len(batches)
+            self._show("calibrating", (), 0)
+
+        calls = chain.record(self.model, batches, tick)
+        before: Outputs = []
+        goals: Outputs | None = [] if self.recipe.method == "auto" else None
+        for block in chain.blocks:
+            replay = Replay(block, calls.pop(block))
+            goals = self._block(replay, before, goals)
+            if block is not chain.blocks[-1]:
+                weights = {layer.name: self.results[layer.name].weight.to_dense().float() for layer in block.layers}
+                before = replay.outputs(weights, before)
+
+
+def run(
+    model: nn.Module,
+    recipe: Recipe,
+    calibration: object,
+    wanted: Filter | None = None,
+    *,
+    finished: Mapping[str, Result] = MappingProxyType({}),
+    keep: Callable[[list[Result]], None] | None = None,
+    progress: Callable[[float, str], None] | None = None,
+) -> Report:
+    """`compress`. `keep` gets each block as it is solved, and a later run that has those in `finished` skips them."""
+    check_model("compress", model, wanted)
+    recipe.check("compress")
+    with torch.inference_mode(False), torch.no_grad(), ExitStack() as undo:
+        layers = find_layers(model, wanted)
+        head = model.get_output_embeddings() if wanted is None and hasattr(model, "get_output_embeddings") else None
+        obstacles = {layer.name: _obstacle(layer, head) for layer in layers}
+        chosen = [layer for layer in layers if obstacles[layer.name] is None]
+        sizes = {layer.name: layer.matrix().numel() for layer in chosen}
+        state = _Run(model, recipe, sizes, finished, keep or (lambda _: None), progress or (lambda *_: None), undo)
+        if recipe.method == "magnitude" and calibration is None:
+            for layer in chosen:
+                state.uncalibrated(layer)
+        elif chosen:
+            with evaluating(model), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+                batches = read_batches(model, calibration, recipe.seed)
+                for chain in find_chains(model, find_blocks(model, chosen), batches[0]):
+                    state.calibrated(chain, batches)
+        results = state.results
+        notes = [results[name].note if name in results else obstacle for name, obstacle in obstacles.items()]
+        rows = conclude(model, layers, notes, undo)
+        report = Report(
+            tuple(replace(row, error=results[row.name].error) if row.name in results else row for row in rows)
+        )
+        undo.pop_all()
+    return report
+
+
+def compress(
+    model: nn.Module,
+    pattern: str,
+    sparsity: float | None = None,
+    *,
+    method: str = "auto",
+    calibration: Iterable[Any] | None = None,
+    dtype: torch.dtype | None = None,
+    activations: torch.dtype | None = None,
+    filter: Filter | None = None,  # noqa: A002
+    seed: int = 0,
+) -> Report:
+    """Prunes or factorizes a model's linear layers, and packs them, in place. It is lossy.
+
+    `pattern` is "2:4", a block such as "block:64", "unstructured" or "double". `method` is as in `prune`; "auto" is the
+    most accurate, followed by a short reconstruction of each block. `calibration` is an iterable of the model's inputs:
+    tensors, tuples of arguments or dicts of keywords. A causal language model with none samples its own. `dtype`,
+    `activations` and `filter` are as in `sparsify`. After an error or an interrupt, the model is as it was.
+    """
+    recipe = Recipe(pattern, sparsity, method, dtype, activations, seed)
+    with progress_bar(100) as show:
+        return run(model, recipe, calibration, filter, progress=lambda done, label: show(int(100 * done), label))

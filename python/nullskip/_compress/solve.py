@@ -1,0 +1,94 @@
+"""Compresses the layers of one block."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from nullskip._compress.blocks import Outputs
+from nullskip._compress.recipe import Recipe, Result
+from nullskip._compress.reconstruct import Factors, reconstruct
+from nullskip._compress.replay import Inputs, Replay, Weights
+from nullskip._format import type_name
+from nullskip._layers import Layer
+from nullskip._pack import pack
+from nullskip._solvers import SOLVERS
+from nullskip._solvers.double import balanced, double_sparse
+from nullskip._solvers.hessian import Hessian, output_error
+
+# With as many tokens as inputs, a solver adds this to the Hessian's unit diagonal, or it would fit their noise.
+_DAMPING = 0.1
+
+
+def dense_weight(layer: Layer) -> Tensor:
+    return layer.matrix().to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+
+
+def _note(inputs: Inputs | None) -> str:
+    if inputs is None:
+        return ""
+    if inputs.tokens == 0:
+        return "no calibration token reached it, so only its own values count"
+    width, dead = len(inputs.hessian), int((inputs.hessian.diagonal() == 0).sum())
+    notes = [f"{dead:,} of its {width:,} inputs are dead"] if dead else []
+    if inputs.tokens < width:
+        notes.append(f"{inputs.tokens:,} calibration tokens are too few for {width:,} inputs")
+    return f"damped, since {' and '.join(notes)}" if notes else ""
+
+
+def _solve(recipe: Recipe, weight: Tensor, inputs: Inputs | None) -> Factors:
+    hessian = None
+    if inputs is not None and inputs.tokens:
+        hessian = Hessian.of(inputs.hessian, min(_DAMPING * len(inputs.hessian) / inputs.tokens, 1))
+    if recipe.pattern == "double":
+        return double_sparse(weight, hessian, recipe.target.sparsity)
+    if hessian is None or recipe.method == "magnitude":
+        return (recipe.target.project(weight),)
+    return (SOLVERS["admm" if recipe.method == "auto" else recipe.method](weight, hessian, recipe.target),)
+
+
+def _finish(recipe: Recipe, layer: Layer, dense: Tensor, factors: Factors, inputs: Inputs | None) -> Result:
+    dtype = layer.matrix().dtype
+    narrow = [factor.to(dtype) for factor in (factors if len(factors) == 1 else balanced(*factors))]
+    if not all(factor.isfinite().all() for factor in narrow):
+        raise ValueError(f"compress: {layer.name} would overflow {type_name(dtype)}; convert the model to a wider type")
+    try:
+        source = narrow[0] if len(narrow) == 1 else (narrow[0], narrow[1])
+        packed = pack(source, recipe.options.pattern, dtype=recipe.dtype, activations=recipe.activations)
+    except ValueError as refusal:
+        raise ValueError(f"compress: {layer.name}: {str(refusal).removeprefix('pack: ')}") from None
+    seen = inputs is not None and inputs.tokens > 0
+    error = output_error(dense, packed.to_dense().float(), inputs.hessian) if inputs is not None and seen else None
+    return Result(layer.name, packed, error, _note(inputs))
+
+
+def without_calibration(recipe: Recipe, layer: Layer) -> Result:
+    dense = dense_weight(layer)
+    return _finish(recipe, layer, dense, _solve(recipe, dense, None), None)
+
+
+def solve_block(
+    recipe: Recipe,
+    replay: Replay,
+    dense: Weights,
+    before: Outputs,
+    goals: Outputs | None,
+    progress: Callable[[float], None],
+) -> list[Result]:
+    """`before` is what the compressed block before has put out. With `goals`, the block is reconstructed toward them."""
+    inputs = replay.inputs(dense, before)
+    for name, seen in inputs.items():
+        if not seen.hessian.isfinite().all():
+            raise ValueError(
+                f"compress: the calibration reaches {name} with values that are not finite, or too large to square; "
+                "check the inputs and the weights before it"
+            )
+    solving = 1 if goals is None else 0.5
+    factors: dict[str, Factors] = {}
+    for name, weight in dense.items():
+        factors[name] = _solve(recipe, weight, inputs[name])
+        progress(solving * sum(dense[name].numel() for name in factors) / sum(map(Tensor.numel, dense.values())))
+    if goals is not None:
+        factors = reconstruct(replay, factors, before, goals, recipe.seed, lambda done: progress((1 + done) / 2))
+    layers = replay.block.layers
+    return [_finish(recipe, layer, dense[layer.name], factors[layer.name], inputs[layer.name]) for layer in layers]
