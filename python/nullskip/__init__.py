@@ -2,7 +2,6 @@
 
 # Three of these modules are imported only because they fill the table of ops.
 from nullskip import _attention, _native, _products, _tensor_ops  # noqa: F401
-
 from nullskip._checkpoint import load, load_into, save
 from nullskip._compress import compress
 

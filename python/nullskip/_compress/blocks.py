@@ -1,8 +1,8 @@
 """Cuts a model into blocks, and records their calls so that each can then run alone.
 
-A block is an entry of the outermost list of like modules, as a transformer's layers are. A linear layer outside any such
-list is a block of its own. Blocks that hand their output straight to the next form a chain. One pass of the model records
-a whole chain, since each block's call is then its constants, such as masks, and links to the outputs of the one before.
+A block is an entry of the outermost list of like modules, as a transformer's layers are. A linear layer outside any
+such list is a block of its own. Blocks that hand their output straight to the next form a chain. One pass of the model
+records a whole chain: each call is its constants, such as masks, and links to the outputs of the block before.
 """
 
 from collections.abc import Callable, Iterator, Sequence

@@ -1,5 +1,6 @@
 """The inputs that a model is calibrated on."""
 
+import inspect
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -46,9 +47,10 @@ def is_causal_language_model(model: Any) -> bool:
 
 def _sample(model: Any, first: Tensor, length: int, random: torch.Generator) -> Tensor:
     tokens, cache = first, None
+    keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     while tokens.shape[1] < length:
-        output = model(input_ids=tokens if cache is None else tokens[:, -1:], past_key_values=cache, use_cache=True)
-        cache = getattr(output, "past_key_values", None)
+        output = model(input_ids=tokens if cache is None else tokens[:, -1:], use_cache=True, **{keyword: cache})
+        cache = getattr(output, keyword, None)
         sums = output.logits[:, -1].float().softmax(-1).cumsum(-1)
         if not sums[:, -1].isfinite().all():
             raise ValueError("compress: the model's own logits are not finite; check its weights, or widen its type")
@@ -80,8 +82,8 @@ def _as_batch(item: object) -> Batch:
     if isinstance(item, tuple | list) and any(isinstance(leaf, Tensor) for leaf in pytree.tree_leaves(item)):
         return Batch(tuple(item), {})
     raise TypeError(
-        f"compress: the calibration holds a {type(item).__name__}, but must hold the model's inputs: tensors, tuples of "
-        "arguments, or dicts of keywords; tokenize any text first"
+        f"compress: the calibration holds a {type(item).__name__}, but must hold the model's inputs: tensors, tuples "
+        "of arguments, or dicts of keywords; tokenize any text first"
     )
 
 
@@ -125,7 +127,7 @@ def read_batches(model: nn.Module, calibration: object, seed: int) -> list[Batch
         calibration = [calibration]
     if not isinstance(calibration, Iterable):
         raise TypeError(
-            f"compress: the calibration is a {type(calibration).__name__}, but must be an iterable of the model's inputs"
+            f"compress: the calibration is a {type(calibration).__name__}, but must be an iterable of inputs"
         )
     takes_tokens = getattr(model, "main_input_name", None) == "input_ids"
     batches: list[Batch] = []

@@ -1,7 +1,7 @@
 """Block-wise reconstruction: a few passes of Adam over a block's non-zeros, toward the dense model's outputs.
 
-The block gets what the compressed blocks before it put out, and aims at what the dense model has there, so it also makes
-up for their errors. This follows Li et al., BRECQ (arXiv:2102.05426), and Guo et al., EBFT (arXiv:2402.12419).
+The block gets what the compressed blocks before it put out, and aims at what the dense model has there. So it also
+makes up for their errors. This follows Li et al., BRECQ (arXiv:2102.05426), and Guo et al., EBFT (arXiv:2402.12419).
 """
 
 import math
@@ -17,12 +17,17 @@ Factors = tuple[Tensor, ...]  # of one weight: itself, or a and b
 
 _EPOCHS = 8
 _MOST_STEPS = 2048
-_RATE = 0.02  # beside the root mean square of a factor's non-zeros
+_RATE = 0.15
 _HELD_OUT = 8  # one call in so many only judges
 
 
 def product(factors: Sequence[Tensor]) -> Tensor:
     return factors[0] if len(factors) == 1 else factors[0] @ factors[1]
+
+
+def _rate(factor: Tensor) -> float:
+    """Adam moves every value by about this. Their moves add up over a row, so it falls with the width's root."""
+    return _RATE * float(factor.norm() / (factor.count_nonzero().clamp(min=1) * factor.shape[1]).sqrt())
 
 
 def _loss(replay: Replay, weights: Mapping[str, Tensor], index: int, before: Outputs, goals: Outputs) -> Tensor:
@@ -54,9 +59,7 @@ def reconstruct(
     trained = {name: tuple(factor.clone().requires_grad_() for factor in factors) for name, factors in start.items()}
     parameters = [factor for factors in trained.values() for factor in factors]
     masks = [parameter != 0 for parameter in parameters]
-    rates = [
-        _RATE * float(p.norm() / mask.sum().clamp(min=1).sqrt()) for p, mask in zip(parameters, masks, strict=True)
-    ]
+    rates = [_rate(parameter) for parameter in parameters]
     optimizer = torch.optim.Adam([{"params": [p]} for p in parameters], betas=(0.9, 0.99), eps=1e-12, fused=True)
 
     def judge(factors: Mapping[str, Factors]) -> float:

@@ -75,7 +75,7 @@ def solve_block(
     goals: Outputs | None,
     progress: Callable[[float], None],
 ) -> list[Result]:
-    """`before` is what the compressed block before has put out. With `goals`, the block is reconstructed toward them."""
+    """`before` is what the compressed block before has put out. With `goals`, it is reconstructed toward them."""
     inputs = replay.inputs(dense, before)
     for name, seen in inputs.items():
         if not seen.hessian.isfinite().all():
@@ -87,7 +87,7 @@ def solve_block(
     factors: dict[str, Factors] = {}
     for name, weight in dense.items():
         factors[name] = _solve(recipe, weight, inputs[name])
-        progress(solving * sum(dense[name].numel() for name in factors) / sum(map(Tensor.numel, dense.values())))
+        progress(solving * sum(dense[done].numel() for done in factors) / sum(map(Tensor.numel, dense.values())))
     if goals is not None:
         factors = reconstruct(replay, factors, before, goals, recipe.seed, lambda done: progress((1 + done) / 2))
     layers = replay.block.layers

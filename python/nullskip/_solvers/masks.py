@@ -24,7 +24,7 @@ def check_sparsity(operation: str, pattern: str, sparsity: object) -> float:
 
 
 def rough_mask(values: Tensor, sparsity: float) -> Tensor:
-    """Drops about that share of the magnitudes. A sample gives the threshold, in a small part of an exact one's time."""
+    """Drops about that share of the magnitudes. A sample gives the threshold, which is far quicker than all would."""
     stride = max(values.numel() // _SAMPLE_SIZE, 1)
     while math.gcd(stride, values.numel()) != 1:  # or it would meet only some of the columns
         stride += 1
