@@ -78,9 +78,14 @@ def _matrix_state(packed: Tensor, form: Format) -> dict[str, Any]:
     return state
 
 
+def matrix_states(w: SparseWeight) -> list[dict[str, Any]]:
+    """The `_MATRIX_FIELDS` of each packed matrix, in the order that x meets them."""
+    return [_matrix_state(*part) for part in w._parts()]
+
+
 @implements(Tensor.__reduce_ex__)
 def _reduce(w: SparseWeight, _protocol: int) -> tuple[Any, ...]:
-    matrices = [_matrix_state(*part) for part in w._parts()]
+    matrices = matrix_states(w)
     state = {
         **(matrices[0] if w._factors is None else {"first": matrices[0], "second": matrices[1]}),
         "pattern": w.pattern,
@@ -120,6 +125,21 @@ def _restore_matrix(version: int, state: Any, device: torch.device) -> Packed:
     return call(ops.repack.default, packed, *portable, native.tag), native
 
 
+def from_matrix_states(
+    matrices: list[Any], dtype: torch.dtype, transposed: bool, device: torch.device, version: int = _LATEST
+) -> SparseWeight:
+    """Undoes `matrix_states`, and trusts nothing in them."""
+    check_dtype("load", "the SparseWeight's type", dtype)
+    parts = [_restore_matrix(version, matrix, device) for matrix in matrices]
+    if len(parts) == 1:
+        return SparseWeight._wrap(*parts[0], dtype, transposed)
+    first, second = parts
+    if first[1].out_features != second[1].in_features:
+        shapes = [list(form[1:]) for _, form in (second, first)]
+        raise ValueError(f"load: the SparseWeight is damaged: its factors are {shapes[0]} and {shapes[1]}")
+    return join(first, second, dtype, transposed)
+
+
 def _restore_weight(version: int, state: dict[str, Any]) -> SparseWeight:
     if version not in range(1, _LATEST + 1):
         raise ValueError(
@@ -130,16 +150,8 @@ def _restore_weight(version: int, state: dict[str, Any]) -> SparseWeight:
     if any(frame.f_code is torch.serialization._legacy_load.__code__ for frame, _ in traceback.walk_stack(None)):
         raise ValueError("load: a SparseWeight needs torch's zip format; save without _use_new_zipfile_serialization")
     _check_fields(version, state, _WEIGHT_FIELDS)
-    check_dtype("load", "the SparseWeight's type", state["dtype"])
-    device = state["place"].device
-    if state["pattern"] == "double":
-        first, second = (_restore_matrix(version, state.get(name), device) for name in ("first", "second"))
-        if first[1].out_features != second[1].in_features:
-            shapes = [list(form[1:]) for _, form in (second, first)]
-            raise ValueError(f"load: the SparseWeight is damaged: its factors are {shapes[0]} and {shapes[1]}")
-        weight = join(first, second, state["dtype"], state["transposed"])
-    else:
-        weight = SparseWeight._wrap(*_restore_matrix(version, state, device), state["dtype"], state["transposed"])
+    matrices = [state.get("first"), state.get("second")] if state["pattern"] == "double" else [state]
+    weight = from_matrix_states(matrices, state["dtype"], state["transposed"], state["place"].device, version)
     if state["parameter"]:
         weight._is_param = True
     weight.requires_grad = state["requires_grad"]

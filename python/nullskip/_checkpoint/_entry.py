@@ -1,0 +1,86 @@
+"""What every reader gives: a checkpoint's tensors by name, each read only when it is wanted."""
+
+import os
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from nullskip._layers import _memory
+from nullskip._table import printable
+from nullskip._weight import SparseWeight
+
+CPU = torch.device("cpu")
+
+# A dense, torch sparse or packed tensor, or the factors (a, b) of a double.
+Value = Tensor | tuple[Tensor, Tensor]
+
+OURS = "nullskip"
+PLAIN = "plain"
+
+
+class Entry(NamedTuple):
+    file: Path
+    rank: int
+    # Gives memory of its own. The device is a wish: only our own packed weights are sure to arrive there.
+    read: Callable[[torch.device], Value]
+    source: str = PLAIN  # the format that it is stored in
+    same_as: str | None = None  # the earlier name of the same tensor
+    shape: tuple[int, ...] | None = None  # of a weight that is stored packed in our format
+
+
+Entries = dict[str, Entry]
+
+
+class MissingError(FileNotFoundError, ValueError):
+    pass
+
+
+class ExistsError(FileExistsError, ValueError):
+    pass
+
+
+def quoted(text: object) -> str:
+    return f"'{printable(str(text))}'"
+
+
+def as_path(operation: str, path: object) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"{operation}: the path is a {type(path).__name__}, but must be a str or a Path")
+    if path == "":
+        raise ValueError(f"{operation}: the path is empty; name a file or a folder")
+    return Path(os.path.expanduser(path))  # noqa: PTH111, as Path.expanduser raises on an unknown user
+
+
+@contextmanager
+def blaming(file: Path, name: str | None = None) -> Iterator[None]:
+    """Puts the file, and the tensor, into the message of whatever is refused. A wrong type in a file is a bad value."""
+    place = f"load: {quoted(file)}"
+    try:
+        yield
+    except (ValueError, TypeError) as error:
+        if str(error).startswith("load: '"):
+            raise
+        reason = str(error).removeprefix("load: ").removeprefix("pack: ").removeprefix("validate: ")
+        raise ValueError(f"{place}{'' if name is None else f', {quoted(name)}'}: {printable(reason)}") from error
+
+
+def read(entries: Entries, name: str, device: torch.device = CPU) -> Value:
+    with blaming(entries[name].file, name):
+        return entries[name].read(device)
+
+
+def find_ties(tensors: Mapping[str, Tensor]) -> dict[str, str]:
+    """For each tensor that is an earlier one again, that one's name."""
+    firsts: dict[Hashable, str] = {}
+    ties = {}
+    for name, tensor in tensors.items():
+        strides = tensor.stride() if tensor.layout == torch.strided else None
+        packing = (tensor._format, tensor._transposed) if isinstance(tensor, SparseWeight) else None
+        first = firsts.setdefault((_memory(tensor), tensor.shape, strides, tensor.dtype, packing), name)
+        if first != name:
+            ties[name] = first
+    return ties

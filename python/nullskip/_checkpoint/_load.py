@@ -1,0 +1,55 @@
+"""`load`: any checkpoint as a state dict."""
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nullskip._checkpoint._entry import CPU, Entries, as_path, blaming, read
+from nullskip._checkpoint._find import open_checkpoint
+from nullskip._checkpoint._packing import as_tensor, guess_layers, may_pack, pack_if_pruned
+from nullskip._format import DEVICES
+
+
+def as_device(operation: str, device: Any) -> torch.device:
+    try:
+        found = torch.device(device)
+    except (RuntimeError, TypeError):
+        found = None
+    if found is None or found.type not in DEVICES:
+        raise ValueError(f"{operation}: the device is {device!r}, but must be cpu or cuda")
+    if found.type == "cuda" and (found.index or 0) >= torch.cuda.device_count():
+        raise ValueError(f"{operation}: the device is {device!r}, but torch finds no such GPU; use 'cpu'")
+    return found
+
+
+def read_tensor(entries: Entries, name: str, device: torch.device, transposed: bool | None) -> Tensor:
+    """A dense tensor is packed if it is pruned, as a weight that is `transposed` or not. With None, it never is."""
+    with blaming(entries[name].file, name):
+        tensor = as_tensor(read(entries, name, device), device)
+        if transposed is None or not may_pack(entries, name, tensor):
+            return tensor
+        return pack_if_pruned(tensor, transposed)
+
+
+def read_all(entries: Entries, device: torch.device = CPU, *, pack: bool = True) -> Iterator[tuple[str, Tensor | str]]:
+    """Each tensor in turn or, for a tied one, its earlier name."""
+    layers = guess_layers(entries) if pack else {}
+    for name, entry in entries.items():
+        yield name, read_tensor(entries, name, device, layers.get(name)) if entry.same_as is None else entry.same_as
+
+
+def load(path: str | os.PathLike[str], device: torch.device | str | int = "cpu") -> dict[str, Tensor]:
+    """The tensors and SparseWeights of a checkpoint, by name, validated and on `device`.
+
+    It reads what `save` wrote as it was saved. It also reads safetensors and torch state dicts, compressed-tensors'
+    bitmasks, double_sparse_kernel's layers and matrix files, and packs their pruned layers. No file's code is run.
+    """
+    target = as_device("load", device)
+    state: dict[str, Tensor] = {}
+    with torch.inference_mode(False), torch.no_grad():
+        for name, value in read_all(open_checkpoint(as_path("load", path)), target):
+            state[name] = state[value] if isinstance(value, str) else value
+    return state

@@ -1,0 +1,96 @@
+"""What saving and loading must know of a transformers model. Nothing here imports transformers for any other."""
+
+import copy
+import re
+import sys
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nullskip._checkpoint import _manifest
+from nullskip._checkpoint._compressed_tensors import CONFIG_KEYS
+from nullskip._checkpoint._entry import quoted
+from nullskip._checkpoint._files import CONFIG, natural_order, read_json, write_json
+from nullskip._format import type_name
+from nullskip._layers import _on_meta
+
+
+def is_pretrained(model: object) -> bool:
+    module = sys.modules.get("transformers.modeling_utils")
+    return module is not None and isinstance(model, module.PreTrainedModel)
+
+
+def marked(config: Mapping[str, Any], ours: bool) -> dict[str, Any]:
+    """A config.json for weights in our format, or for plain ones."""
+    plain = {key: value for key, value in config.items() if key not in (*CONFIG_KEYS, "transformers_weights")}
+    if isinstance(plain.get("text_config"), dict):
+        plain["text_config"] = marked(plain["text_config"], ours=False)
+    mark = {"quantization_config": {"quant_method": _manifest.KEY, "format_version": _manifest.VERSION}}
+    return plain | mark if ours else plain
+
+
+def write_config(model: Any, folder: Path) -> None:
+    """All that `save_pretrained` writes, but for the weights."""
+    from transformers.dynamic_module_utils import custom_object_save
+
+    if getattr(model, "hf_quantizer", None) is not None:
+        raise ValueError("save: the model is quantized by another library; call its dequantize() first")
+    config = copy.deepcopy(model.config)
+    config.dtype, config.architectures = type_name(model.dtype), [type(model).__name__]
+    if model._auto_class is not None:
+        custom_object_save(model, folder, config=config)
+    config.save_pretrained(folder)
+    write_json(folder / CONFIG, marked(read_json(folder / CONFIG), ours=True))
+    if model.can_generate():
+        model.generation_config.save_pretrained(folder)
+
+
+def model_names(model: Any, names: Iterable[str]) -> dict[str, str | None]:
+    """The model's key for each of a checkpoint's, as `from_pretrained` finds it; None if that merges or splits it."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+    keys = model.state_dict()
+    steps = copy.deepcopy(getattr(model, "_weight_conversions", None) or []) + get_model_conversion_mapping(model)
+    renamings, converters = (
+        [each for each in steps if isinstance(each, kind)] for kind in (WeightRenaming, WeightConverter)
+    )
+    found: dict[str, str | None] = {}
+    for name in sorted(names, key=natural_order):
+        key, converter = rename_source_key(name, renamings, converters, model.base_model_prefix, keys)
+        if key not in keys or (name in keys and converter is not None):
+            key, converter = rename_source_key(name, [], [], model.base_model_prefix, keys)
+        found[name] = key if converter is None else None
+    return found
+
+
+def is_obsolete(model: Any, name: str) -> bool:
+    """Whether a tensor is one that older releases saved, and that the model now computes."""
+    patterns = (
+        *(model._keys_to_ignore_on_load_unexpected or ()),
+        r"inv_freq$",
+        r"position_ids$",
+        r"attn\.(masked_)?bias$",
+    )
+    return any(re.search(pattern, name) for pattern in patterns)
+
+
+def compute_buffer(model: nn.Module, name: str, device: torch.device) -> Tensor:
+    """A buffer that no checkpoint holds, such as the rotary frequencies, for a model on the meta device."""
+    *path, key = name.split(".")
+    lineage = [model.get_submodule(".".join(path[:depth])) for depth in range(len(path) + 1)]
+    owners: list[Any] = [module for module in lineage if is_pretrained(module)]
+    if owners:
+        twin = _on_meta(lineage[-1])
+        blank = torch.empty_like(twin.get_buffer(key), device=device)
+        twin._buffers[key] = blank.fill_(torch.nan if blank.is_floating_point() else 0)
+        owners[-1]._init_weights(twin)
+        if not (buffer := twin.get_buffer(key)).isnan().any():
+            return buffer
+    raise ValueError(
+        f"load_into: the buffer {quoted(name)} is on the meta device, and is not persistent, so no checkpoint holds "
+        "it; compute it on a real device first"
+    )
