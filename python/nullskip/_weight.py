@@ -32,8 +32,8 @@ _SPELLINGS: dict[object, tuple[object, ...]] = {
 }
 
 NO_DENSE_MEMORY = (
-    "storage: a SparseWeight has no dense memory, so safetensors and save_pretrained() cannot store it, and a dense "
-    "parameter cannot take it as its data; save it with torch.save() or after to_dense(), and put it in a module with "
+    "storage: a SparseWeight has no dense memory, so safetensors' own functions cannot store it, and a dense parameter "
+    "cannot take it as its data; save it with nullskip.save() or after to_dense(), and put it in a module with "
     "module.weight = nn.Parameter(w)"
 )
 

@@ -193,7 +193,7 @@ def test_both_layouts_of_double_sparse_kernel(capsys, tmp_path, monkeypatch):
         patch.setitem(sys.modules, module.__name__, module)
         torch.save(layer, tmp_path / "0" / "mlp.up_proj")
 
-    assert patterns(bench(capsys, tmp_path)) == {"0.mlp.up_proj.weight": "double", "0.old": "double"}
+    assert patterns(bench(capsys, tmp_path)) == {"0.mlp.up_proj.weight": "double", "0.old.weight": "double"}
     for source in _sources.find(tmp_path):
         assert [factor.matrix.tolist() for factor in source.load()] == [a.tolist(), b.tolist()]
 

@@ -66,10 +66,13 @@ def _flush(*paths: Path) -> None:
 
 @contextmanager
 def _hidden_folder(parent: Path) -> Iterator[Path]:
-    """Its writer holds a lock on it. One that has files but no lock is what a killed writer left, and is removed."""
+    """Its writer holds a lock on it. One that has files but no lock is what a killed writer left, and is removed.
+
+    That is, unless its "old" has files: they are the user's, moved aside for a merge that never ended.
+    """
     for left in filter(lambda each: _STAGE.fullmatch(each.name), parent.iterdir()):
         with suppress(OSError), _descriptor(left) as descriptor:
-            if (left / "new").exists() and not (left / "old").exists():
+            if (left / "new").exists() and not any(left.glob("old/*")):
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 shutil.rmtree(left)
     folder = parent / f".nullskip-{secrets.token_hex(8)}.partial"
@@ -81,7 +84,8 @@ def _hidden_folder(parent: Path) -> Iterator[Path]:
             (folder / "new").mkdir()
             yield folder
     finally:
-        shutil.rmtree(folder, ignore_errors=True)
+        if not any(folder.glob("old/*")):  # which could not be put back
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def _move(source: Path, target: Path, undo: ExitStack) -> None:
@@ -110,6 +114,7 @@ def _merge(new: Path, folder: Path, aside: Path) -> None:
             (folder / file).parent.mkdir(parents=True, exist_ok=True)
             _move(new / file, folder / file, undo)
         undo.pop_all()
+    aside.rename(aside.with_name("replaced"))
 
 
 @contextmanager

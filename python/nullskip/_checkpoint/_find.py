@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from nullskip._checkpoint import _compressed_tensors, _double_sparse, _manifest
+from nullskip._checkpoint._atomic import INDEX, WEIGHTS
 from nullskip._checkpoint._entry import Entries, Entry, MissingError, blaming, quoted
 from nullskip._checkpoint._files import (
     CONFIG,
@@ -24,14 +25,15 @@ from nullskip._checkpoint._files import (
 from nullskip._matrix_files import READERS, read_matrix
 
 MATRIX = "matrix file"
-SINGLE_LAYERS = (MATRIX, _double_sparse.PICKLED, _double_sparse.CSR_PAIR)
+_SINGLE_LAYERS = (MATRIX, _double_sparse.PICKLED, _double_sparse.CSR_PAIR)
 
 STATE_DICTS = (".pt", ".pth", ".bin", ".ckpt")
 KINDS = f"safetensors, a torch state dict ({', '.join(STATE_DICTS)}) or a matrix ({', '.join(READERS)})"
 
 # A model's folder may hold its weights twice, and an optimizer's too. The first of these that it has then counts.
 _WEIGHT_FILES = (
-    "model.safetensors.index.json",
+    WEIGHTS,
+    INDEX,
     "*.safetensors.index.json",
     "*.safetensors",
     "*.bin.index.json",
@@ -186,12 +188,16 @@ def find_parts(path: Path) -> list[Part]:
     return list(_in_folder(path) if path.is_dir() else _in_file(path, path.name, None))
 
 
+def holds_single_layers(entries: Entries) -> bool:
+    """Such a checkpoint is not all of a model."""
+    return bool(entries) and all(entry.source in _SINGLE_LAYERS for entry in entries.values())
+
+
 def open_checkpoint(path: Path) -> Entries:
     """The tensors of a file or a folder. Several files are one checkpoint, unless they hold the same names."""
     parts = find_parts(path)
     if not parts:
         raise ValueError(f"load: {quoted(path)}: it holds no checkpoint; give {KINDS}, or a folder of such")
-    parts = [part for part in parts if part.label == "model.safetensors"] or parts  # as transformers chooses
     entries: Entries = {}
     for part in parts:
         if twice := next((name for name in part.entries if name in entries), None):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from nullskip._checkpoint import _models
 from nullskip._checkpoint._entry import Entries, as_path, find_ties, quoted
-from nullskip._checkpoint._find import SINGLE_LAYERS, open_checkpoint
+from nullskip._checkpoint._find import holds_single_layers, open_checkpoint
 from nullskip._checkpoint._load import as_device, read_tensor
 from nullskip._checkpoint._packing import pack_if_pruned
 from nullskip._fusion import add_fused_methods
@@ -91,7 +91,7 @@ def _listed(names: Sequence[str]) -> str:
 
 def _sources(model: nn.Module, places: Mapping[str, Place], entries: Entries) -> dict[str, str]:
     """The checkpoint's name for each of the model's that it has."""
-    if _is_partial(entries):  # These names start at the list of blocks.
+    if holds_single_layers(entries):  # These names start at the list of blocks.
         ends = {name: [key for key in places if f".{key}".endswith(f".{name}")] for name in entries}
         keys: dict[str, str | None] = {name: found[0] if len(found) == 1 else name for name, found in ends.items()}
     elif _models.is_pretrained(model):
@@ -102,10 +102,6 @@ def _sources(model: nn.Module, places: Mapping[str, Place], entries: Entries) ->
     if unknown := [name for name, key in keys.items() if key not in places]:
         raise ValueError(f"load_into: the model has no {_listed(unknown)}; build it as it was saved, or see load()")
     return {key: name for name, key in keys.items() if key is not None}
-
-
-def _is_partial(entries: Entries) -> bool:
-    return bool(entries) and all(entry.source in SINGLE_LAYERS for entry in entries.values())
 
 
 def _groups(places: Mapping[str, Place], sources: Mapping[str, str], entries: Entries) -> list[list[str]]:
@@ -159,7 +155,7 @@ def load_into(model: nn.Module, path: str | os.PathLike[str], *, device: torch.d
     """Loads any checkpoint that `load` reads into a model, in place, and fuses its layers as `sparsify` does.
 
     The model may be sparse, dense, or on the meta device. Each tensor keeps the model's device and type, but one on the
-    meta device goes to `device` and takes the checkpoint's type. After an error or an interrupt, the model is as it was.
+    meta device goes to `device` and takes the checkpoint's type. An error or an interrupt leaves the model as it was.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"load_into: the model is a {type(model).__name__}, but must be an nn.Module; see load()")
@@ -174,7 +170,7 @@ def load_into(model: nn.Module, path: str | os.PathLike[str], *, device: torch.d
             for keys in _groups(places, sources, entries)
         ]
         absent = [keys[0] for keys, _, names in groups if not names]
-        partial = _is_partial(entries)
+        partial = holds_single_layers(entries)
         if missing := [key for key in absent if places[key].is_saved and (not partial or places[key].tensor.is_meta)]:
             raise ValueError(f"load_into: the checkpoint has no {_listed(missing)}; build the model as it was saved")
         values = [

@@ -12,6 +12,7 @@ from nullskip._checkpoint import _manifest, _models
 from nullskip._checkpoint._atomic import INDEX, WEIGHTS, is_single_file, staged
 from nullskip._checkpoint._entry import as_path, find_ties, quoted
 from nullskip._checkpoint._files import write_json
+from nullskip._format import type_name
 from nullskip._weight import SparseWeight
 
 SHARD_BYTES = 2_000_000_000
@@ -73,22 +74,26 @@ def write_weights(
     return total
 
 
+def check_tensor(name: object, value: object) -> None:
+    if not isinstance(name, str) or name == "__metadata__":
+        raise TypeError(f"save: the state dict has the key {name!r}, but each must be a tensor's name")
+    if not isinstance(value, Tensor):
+        raise TypeError(f"save: {quoted(name)} is a {type(value).__name__}, but must be a tensor; leave it out")
+    if value.is_meta or nn.parameter.is_lazy(value):
+        raise ValueError(f"save: {quoted(name)} has no values, as on the meta device; load the model first")
+    if value.is_quantized or value.dtype in (torch.complex32, torch.complex128):
+        raise TypeError(f"save: {quoted(name)} is {type_name(value.dtype)}, which safetensors cannot hold; convert it")
+    plain = type(value).__torch_dispatch__ is Tensor.__torch_dispatch__ and value.layout == torch.strided
+    if not isinstance(value, SparseWeight) and (not plain or value.is_nested):
+        raise TypeError(f"save: {quoted(name)} is neither dense nor a SparseWeight; call pack() or to_dense() on it")
+
+
 def _check_state(state: object) -> None:
     if not isinstance(state, Mapping):
         mend = "put it in a dict, by its name" if isinstance(state, Tensor) else "see state_dict()"
         raise TypeError(f"save: it is given a {type(state).__name__}, but needs a module or a state dict; {mend}")
     for name, value in state.items():
-        if not isinstance(name, str) or name == "__metadata__":
-            raise TypeError(f"save: the state dict has the key {name!r}, but each must be a tensor's name")
-        if not isinstance(value, Tensor):
-            raise TypeError(f"save: {quoted(name)} is a {type(value).__name__}, but must be a tensor; leave it out")
-        if value.is_meta or nn.parameter.is_lazy(value):
-            raise ValueError(f"save: {quoted(name)} has no values, as on the meta device; load the model first")
-        plain = type(value).__torch_dispatch__ is Tensor.__torch_dispatch__ and value.layout == torch.strided
-        if not isinstance(value, SparseWeight) and (not plain or value.is_nested or value.is_quantized):
-            raise TypeError(
-                f"save: {quoted(name)} is neither dense nor a SparseWeight; call pack() or to_dense() on it"
-            )
+        check_tensor(name, value)
 
 
 def save_state(
