@@ -10,6 +10,7 @@ from dataclasses import asdict
 
 import nullskip as ns
 from nullskip import _tune_command
+from nullskip._model_commands import evaluate
 from nullskip._table import printable, table
 from nullskip.bench import _command, _machine
 from nullskip.bench._terminal import UsageError
@@ -40,6 +41,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="nullskip", description=ns.__doc__)
     parser.add_argument("--version", action="version", version=f"nullskip {ns.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    evaluate.add_options(commands.add_parser("eval", help="measure perplexity, and the divergence from dense"))
     _command.add_benchmarks(commands.add_parser("bench", help="time nullskip beside dense and other libraries"))
     _tune_command.add_options(commands.add_parser("tune", help="find and save the quickest kernels for some layers"))
     info = commands.add_parser("info", help="list the backends and kernels of this build")

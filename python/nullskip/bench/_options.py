@@ -27,7 +27,7 @@ def add_choices(parser: argparse.ArgumentParser, flag: str, metavar: str, names:
 
 def add_common(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", type=_device, help="cpu, cuda or cuda:N (default: a GPU if there is one)")
-    parser.add_argument("--threads", type=count, help="CPU threads, for all contenders alike (default: PyTorch's)")
+    parser.add_argument("--threads", type=count, help="CPU threads (default: PyTorch's)")
     parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
 
 
