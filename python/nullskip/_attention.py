@@ -43,7 +43,8 @@ class _Thirds(torch.autograd.Function):
 def _attention(*args: Any, **kwargs: Any) -> Any:
     # torch hands over these arguments by position: query, key, value, embed_dim, num_heads, in_proj_weight.
     query, key, value, _, _, w = args[:6]
-    if isinstance(w, SparseWeight) and not kwargs["use_separate_proj_weight"] and not (query is key is value):
+    whole = query is key is value and query.dim() == 3  # with no batch, torch makes three views of the one input
+    if isinstance(w, SparseWeight) and not kwargs["use_separate_proj_weight"] and not whole:
         if w._transposed:
             raise transposed_pattern("multi_head_attention_forward")
         q, k, v = _Thirds.apply(w)  # type: ignore[no-untyped-call]

@@ -65,6 +65,14 @@ def test_attention_runs_in_blocks(device, kind, products, width, form):
     assert_close(output, dense(*inputs, key_padding_mask=padding(device))[0], form)
 
 
+def test_attention_takes_a_sequence_with_no_batch(device):
+    model, dense = sparse_and_dense(randomized(nn.MultiheadAttention(32, 2, device=device)))
+    x = torch.randn(5, 32, device=device)
+    with runs_sparse(4):
+        output = model(x, x, x)[0]
+    assert_near(output, dense(x, x, x)[0])
+
+
 def test_attention_keeps_its_other_options(device):
     attention = nn.MultiheadAttention(32, 4, bias=False, add_bias_kv=True, add_zero_attn=True, device=device)
     model, dense = sparse_and_dense(attention)
