@@ -10,7 +10,7 @@ from nullskip._format import DTYPES, type_name
 from nullskip._pack import as_matrix, check_pattern
 from nullskip._solvers import METHODS, SOLVERS
 from nullskip._solvers.double import double_sparse
-from nullskip._solvers.hessian import check_hessian, not_definite
+from nullskip._solvers.hessian import NotDefiniteError, check_hessian, not_definite
 from nullskip._solvers.masks import Target, check_sparsity
 from nullskip._torch_sparse import read_blocks
 
@@ -35,7 +35,7 @@ def _solving(operation: str, weight: Tensor) -> Iterator[None]:
     try:
         with torch.autocast(weight.device.type, enabled=False):
             yield
-    except torch.linalg.LinAlgError:
+    except NotDefiniteError:
         raise not_definite(operation) from None
 
 

@@ -124,7 +124,7 @@ def test_prune_keeps_the_two_largest_of_four_and_leaves_its_input(device):
     [
         ({"pattern": "auto"}, "the pattern is 'auto', but must be '2:4'"),
         ({"pattern": "2:4", "sparsity": 0.7}, "the sparsity is 0.7"),
-        ({"pattern": "2:4", "method": "wanda"}, "the method is 'wanda', but must be 'magnitude'"),
+        ({"pattern": "2:4", "method": "obs"}, "the method is 'obs', but must be 'magnitude', 'wanda', "),
         ({"pattern": "2:4", "hessian": torch.eye(4)}, "the method 'magnitude' takes no hessian"),
     ],
 )

@@ -113,7 +113,7 @@ def run(
     recipe.check("compress")
     with torch.inference_mode(False), torch.no_grad(), ExitStack() as undo:
         layers = find_layers(model, wanted)
-        head = model.get_output_embeddings() if wanted is None and hasattr(model, "get_output_embeddings") else None
+        head = getattr(model, "get_output_embeddings", lambda: None)() if wanted is None else None
         obstacles = {layer.name: _obstacle(layer, head) for layer in layers}
         chosen = [layer for layer in layers if obstacles[layer.name] is None]
         sizes = {layer.name: layer.matrix().numel() for layer in chosen}

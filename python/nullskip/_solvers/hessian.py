@@ -11,6 +11,10 @@ from nullskip._format import DTYPES, check_dtype
 _LEAST_NORM = 1e-4
 
 
+class NotDefiniteError(ArithmeticError):
+    """No ridge makes the matrix positive definite."""
+
+
 class Hessian(NamedTuple):
     """H as diag(norms) · correlation · diag(norms), up to a factor that makes the median norm 1."""
 
@@ -68,7 +72,7 @@ def cholesky(gram: Tensor, ridge: float) -> Tensor:
         if not failure:
             return factor
         if ridge >= 1:
-            raise torch.linalg.LinAlgError
+            raise NotDefiniteError
         ridge = max(10 * ridge, 1e-3)
 
 

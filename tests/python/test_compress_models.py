@@ -1,0 +1,167 @@
+"""`compress` on real architectures."""
+
+import copy
+import math
+import os
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+import nullskip as ns
+from architectures import MODELS, build, inputs
+from front_end import assert_same
+from nullskip._compress import sample_tokens
+
+
+def deep(name, device):
+    """With two blocks, and weights large enough that they matter."""
+    depth = next(key for key in MODELS[name][1] if "layer" in key)
+    return build(name, device, **{depth: 2, "initializer_range": 0.2})
+
+
+def packed(model):
+    return {key: value.to_dense() for key, value in model.state_dict().items() if isinstance(value, ns.SparseWeight)}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_every_layer_is_calibrated_and_the_model_ends_nearer_than_by_magnitude(device, name):
+    dense = deep(name, device)
+    calibration = [inputs(name, "cpu") for _ in range(24)]
+    model, plain = copy.deepcopy(dense), copy.deepcopy(dense)
+    report = ns.compress(model, "2:4", calibration=calibration)
+    ns.compress(plain, "2:4", method="magnitude")
+    assert len(packed(model)) >= 8
+    assert all(0 < row.error < 1 for row in report if row.pattern)
+
+    def distance(other):
+        moved = [{key: value.to(device) for key, value in each.items()} for each in calibration]
+        return sum(float((other(**each).logits - dense(**each).logits).detach().norm()) for each in moved)
+
+    assert distance(model) < distance(plain)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_a_language_model_samples_its_own_calibration_and_keeps_its_head(device, name):
+    model = build(name, device, max_position_embeddings=16)
+    other, tokens = copy.deepcopy(model), sample_tokens(model, 64, 16, 7)
+    assert len(tokens.unique(dim=0)) == 64
+    report = ns.compress(model, "2:4", method="admm", seed=7)
+    ns.compress(other, "2:4", method="admm", calibration=tokens)
+    torch.testing.assert_close(packed(model), packed(other), rtol=0, atol=0)
+    assert (report.layers[-1].name, report.layers[-1].pattern) == ("lm_head.weight", None)
+    assert model.generate(tokens[:1, :4], max_new_tokens=3).shape == (1, 7)
+
+
+def test_samples_follow_the_model():
+    model = deep("llama", "cpu")
+    tokens = sample_tokens(model, 256, 8, 0)
+    with torch.no_grad():
+        logs = model(tokens).logits[:, :-1].log_softmax(-1)
+    entropy, surprise = -(logs.exp() * logs).sum(-1).mean(), -logs.gather(-1, tokens[:, 1:, None]).mean()
+    assert entropy < 0.9 * math.log(64)
+    assert abs(surprise - entropy) < 0.1
+
+
+def test_a_filter_selects_an_untied_head():
+    model = build("llama", "cpu")
+    ns.compress(model, "2:4", calibration=torch.randint(64, (8, 32)), filter=lambda name, _: name == "lm_head")
+    assert list(packed(model)) == ["lm_head.weight"]
+
+
+@pytest.mark.parametrize("name", ["bert", "gpt2", "llama"])
+def test_padding_does_not_count(name):
+    model, ids = deep(name, "cpu"), torch.randint(2, 64, (40, 8))
+    padded = copy.deepcopy(model)
+    ns.compress(model, "2:4", method="wanda", calibration=[ids[:, :5]])
+    mask = (torch.arange(8) < 5).long().expand(40, 8)
+    ns.compress(padded, "2:4", method="wanda", calibration=[{"input_ids": ids * mask, "attention_mask": mask}])
+    for key, weight in packed(model).items():
+        assert_same(packed(padded)[key], weight)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_narrow_model_is_solved_in_float32(device, dtype):
+    model, ids = deep("llama", device).to(dtype), torch.randint(64, (32, 32))
+    wide = copy.deepcopy(model).float()
+    errors = [[row.error for row in ns.compress(each, "2:4", calibration=ids)][:-1] for each in (model, wide)]
+    assert errors[0] == pytest.approx(errors[1], rel=0.1)
+    assert model(ids[:1].to(device)).logits.dtype == dtype
+
+
+@pytest.mark.parametrize("ids", [torch.full((2, 4), 64), torch.full((2, 4), -1), torch.ones(2, 4)])
+def test_token_ids_outside_the_vocabulary_are_refused(device, ids):
+    with pytest.raises(ValueError, match=r"^compress: the calibration's token ids must be integers from 0 to 63"):
+        ns.compress(build("llama", device), "2:4", calibration=[ids])
+
+
+class Stories:
+    """The trained model stories260K, its tokens, and the Hessian of each of its layers."""
+
+    def __init__(self, folder, device):
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(folder / "stories260K").to(device)
+        self.model.requires_grad_(False)
+        tokens = load_file(folder / "stories260K-tokens.safetensors", device)
+        self.calibration, self._evaluation = tokens["calibration"].long(), tokens["evaluation"].long()
+
+    def hessians(self):
+        found = {}
+
+        def see(layer, args):
+            found[layer] = args[0].flatten(0, 1).T @ args[0].flatten(0, 1)
+
+        layers = [layer for name, layer in self.model.named_modules() if name.endswith("_proj")]
+        hooks = [layer.register_forward_pre_hook(see) for layer in layers]
+        self.model(self.calibration)
+        for hook in hooks:
+            hook.remove()
+        return found
+
+    def perplexity(self):
+        return float(self.model(self._evaluation, labels=self._evaluation).loss.exp())
+
+
+@pytest.fixture
+def stories(device):
+    if "NULLSKIP_TEST_DATA" not in os.environ:
+        pytest.skip("needs stories260K and its tokens in NULLSKIP_TEST_DATA")
+    return Stories(Path(os.environ["NULLSKIP_TEST_DATA"]), device)
+
+
+# The mean error of a layer at 2:4, 50% and 70%, from the code of each method's authors.
+AUTHORS_ERRORS = {
+    "magnitude": (0.340, 0.220, 0.389),
+    "wanda": (0.309, 0.227, 0.409),
+    "sparsegpt": (0.261, 0.182, 0.333),
+    "admm": (0.240, 0.157, 0.285),
+    "double": (None, 0.114, 0.239),
+}
+
+
+@pytest.mark.parametrize("method", AUTHORS_ERRORS)
+def test_a_method_is_as_accurate_as_its_authors_code(stories, method):
+    hessians = stories.hessians()
+    targets = ("2:4", 0.5), ("unstructured", 0.5), ("unstructured", 0.7)
+    for (pattern, sparsity), theirs in zip(targets, AUTHORS_ERRORS[method], strict=True):
+        if theirs is None:
+            continue
+        errors = []
+        for layer, hessian in hessians.items():
+            w = layer.weight
+            if method == "double":
+                moved = torch.mm(*ns.factorize(w, sparsity, hessian=hessian)) - w
+            else:
+                given = None if method == "magnitude" else hessian
+                moved = ns.prune(w, pattern, sparsity, method=method, hessian=given) - w
+            errors.append(((moved @ hessian * moved).sum() / (w @ hessian * w).sum()).sqrt())
+        assert len(errors) == 35
+        assert sum(errors) / 35 <= 1.02 * theirs
+
+
+@pytest.mark.parametrize(("pattern", "authors_best"), [("2:4", 24.3), ("double", 5.58)])
+def test_auto_halves_the_rise_in_log_perplexity_of_the_best_method(stories, pattern, authors_best):
+    dense = stories.perplexity()
+    ns.compress(stories.model, pattern, 0.5, calibration=stories.calibration)
+    assert dense < stories.perplexity() < math.sqrt(dense * authors_best)
