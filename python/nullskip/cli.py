@@ -10,7 +10,8 @@ from dataclasses import asdict
 
 import nullskip as ns
 from nullskip import _tune_command
-from nullskip._model_commands import evaluate
+from nullskip._checkpoint_commands import convert, inspection
+from nullskip._model_commands import compress, evaluate
 from nullskip._table import printable, table
 from nullskip.bench import _command, _machine
 from nullskip.bench._terminal import UsageError
@@ -41,7 +42,10 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="nullskip", description=ns.__doc__)
     parser.add_argument("--version", action="version", version=f"nullskip {ns.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    compress.add_options(commands.add_parser("compress", help="prune or factorize a text model, and save it packed"))
     evaluate.add_options(commands.add_parser("eval", help="measure perplexity, and the divergence from dense"))
+    convert.add_options(commands.add_parser("convert", help="turn a checkpoint into ours, or into dense safetensors"))
+    inspection.add_options(commands.add_parser("inspect", help="list a checkpoint's layers, and draw their patterns"))
     _command.add_benchmarks(commands.add_parser("bench", help="time nullskip beside dense and other libraries"))
     _tune_command.add_options(commands.add_parser("tune", help="find and save the quickest kernels for some layers"))
     info = commands.add_parser("info", help="list the backends and kernels of this build")

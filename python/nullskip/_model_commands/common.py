@@ -49,16 +49,16 @@ def _run(name: str, command: Command, options: argparse.Namespace) -> int:
         raise UsageError("out of memory; lower --context or --tokens, or choose another --device") from error
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     """JSON has no NaN and no Inf, so they become null."""
     if isinstance(value, dict):
-        return {key: _plain(each) for key, each in value.items()}
+        return {key: plain(each) for key, each in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(each) for each in value]
+        return [plain(each) for each in value]
     if isinstance(value, torch.dtype):
         return type_name(value)
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def print_json(device: torch.device, results: dict[str, Any]) -> None:
-    print(json.dumps(_plain({"format_version": _FORMAT_VERSION, **_machine.describe(device), **results}), indent=2))
+    print(json.dumps(plain({"format_version": _FORMAT_VERSION, **_machine.describe(device), **results}), indent=2))

@@ -12,13 +12,15 @@ from torch import Tensor, nn
 
 from nullskip._info import explain
 from nullskip._layers import find_layers
-from nullskip._progress import Progress, tell
+from nullskip._progress import tell, timed_progress
 from nullskip._weight import SparseWeight
 from nullskip.bench import _timing
 from nullskip.bench._models import forward
 from nullskip.bench._terminal import first_line
 
 LAYERS, MODEL = "packed layers", "whole model"
+
+_GPU_TOKENS = 4096  # in the larger input; fewer leave a GPU partly idle
 
 
 @dataclass(frozen=True)
@@ -68,25 +70,26 @@ def _time_layers(model: nn.Module, dense: nn.Module, ids: Tensor) -> Iterator[Ti
     yield Timing(LAYERS, ids.is_cuda, len(ids), ids.shape[1], dense_us, us, dict(kernels.most_common()))
 
 
-@torch.no_grad()
-def measure_speed(model: nn.Module, dense: nn.Module, inputs: Sequence[Tensor], progress: Progress) -> list[Timing]:
-    """Each of `inputs` is [sequences, length] ids, which are read in one pass with no cache.
+def measure_speed(model: Any, dense: Any, window: Tensor) -> list[Timing]:
+    """Times one token, and many of `window`, each in one pass with no cache.
 
     A GPU runs a small model faster than Python can launch it, so there it is timed as a CUDA graph too.
     """
+    window = window[None].to(model.device)
+    inputs = window[:, :1], window.repeat(max(_GPU_TOKENS // window.shape[1], 1) if window.is_cuda else 1, 1)
     timings: list[Timing] = []
-    capturable = True
-    for done, ids in enumerate(inputs):
-        progress(done / len(inputs), f"{len(ids)} × {ids.shape[1]} tokens")
-        timings += _time_layers(model, dense, ids)
-        calls = [[partial(forward, each, ids, last_logits_only=True)] for each in (dense, model)]
-        dense_us, us = _timing.interleaved_us(calls, ids.device)
-        timings.append(Timing(MODEL, False, len(ids), ids.shape[1], dense_us, us))
-        if ids.is_cuda and capturable:
-            try:
-                dense_us, us = map(_timing.graph_us, calls)
-                timings.append(Timing(MODEL, True, len(ids), ids.shape[1], dense_us, us))
-            except RuntimeError as error:
-                capturable = False
-                tell(f"This model cannot be captured in a CUDA graph: {first_line(error)}")
+    capturable = window.is_cuda
+    with timed_progress("Measuring speed"), torch.no_grad():
+        for ids in inputs:
+            timings += _time_layers(model, dense, ids)
+            calls = [[partial(forward, each, ids, last_logits_only=True)] for each in (dense, model)]
+            dense_us, us = _timing.interleaved_us(calls, ids.device)
+            timings.append(Timing(MODEL, False, len(ids), ids.shape[1], dense_us, us))
+            if capturable:
+                try:
+                    dense_us, us = map(_timing.graph_us, calls)
+                    timings.append(Timing(MODEL, True, len(ids), ids.shape[1], dense_us, us))
+                except RuntimeError as error:
+                    capturable = False
+                    tell(f"This model cannot be captured in a CUDA graph: {first_line(error)}")
     return timings
