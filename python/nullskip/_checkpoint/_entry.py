@@ -18,6 +18,9 @@ CPU = torch.device("cpu")
 # A dense, torch sparse or packed tensor, or the factors (a, b) of a double.
 Value = Tensor | tuple[Tensor, Tensor]
 
+# A name with its tensor or, if that is tied, with its earlier name.
+Item = tuple[str, Tensor | str]
+
 OURS = "nullskip"
 PLAIN = "plain"
 

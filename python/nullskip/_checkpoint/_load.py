@@ -1,13 +1,13 @@
 """`load`: any checkpoint as a state dict."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nullskip._checkpoint._entry import CPU, Entries, as_path, blaming, read
+from nullskip._checkpoint._entry import CPU, Entries, Item, as_path, blaming, read
 from nullskip._checkpoint._find import open_checkpoint
 from nullskip._checkpoint._packing import as_tensor, guess_layers, may_pack, pack_if_pruned
 from nullskip._format import DEVICES
@@ -34,11 +34,15 @@ def read_tensor(entries: Entries, name: str, device: torch.device, transposed: b
         return pack_if_pruned(tensor, transposed)
 
 
-def read_all(entries: Entries, device: torch.device = CPU, *, pack: bool = True) -> Iterator[tuple[str, Tensor | str]]:
-    """Each tensor in turn or, for a tied one, its earlier name."""
-    layers = guess_layers(entries) if pack else {}
-    for name, entry in entries.items():
-        yield name, read_tensor(entries, name, device, layers.get(name)) if entry.same_as is None else entry.same_as
+def read_each(entries: Entries, names: Iterable[str], device: torch.device = CPU) -> Iterator[Item]:
+    """The tensors in turn, with the pruned layers packed. One that is tied to an earlier one is not read again."""
+    layers, seen = guess_layers(entries), set()
+    for name in names:
+        if (first := entries[name].same_as) is not None and first in seen:
+            yield name, first
+        else:
+            yield name, read_tensor(entries, name, device, layers.get(name))
+        seen.add(name)
 
 
 def load(path: str | os.PathLike[str], device: torch.device | str | int = "cpu") -> dict[str, Tensor]:
@@ -47,9 +51,9 @@ def load(path: str | os.PathLike[str], device: torch.device | str | int = "cpu")
     It reads what `save` wrote as it was saved. It also reads safetensors and torch state dicts, compressed-tensors'
     bitmasks, double_sparse_kernel's layers and matrix files, and packs their pruned layers. No file's code is run.
     """
-    target = as_device("load", device)
+    target, entries = as_device("load", device), open_checkpoint(as_path("load", path))
     state: dict[str, Tensor] = {}
     with torch.inference_mode(False), torch.no_grad():
-        for name, value in read_all(open_checkpoint(as_path("load", path)), target):
+        for name, value in read_each(entries, entries, target):
             state[name] = state[value] if isinstance(value, str) else value
     return state

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from nullskip._checkpoint import _manifest, _models
 from nullskip._checkpoint._atomic import INDEX, WEIGHTS, is_single_file, staged
-from nullskip._checkpoint._entry import as_path, find_ties, quoted
+from nullskip._checkpoint._entry import Item, as_path, find_ties, quoted
 from nullskip._checkpoint._files import write_json
 from nullskip._format import type_name
 from nullskip._weight import SparseWeight
@@ -36,10 +36,8 @@ def _standing_alone(tensor: Tensor) -> Tensor:
     return tensor.detach().resolve_conj().to("cpu", memory_format=torch.contiguous_format, copy=True).contiguous()
 
 
-def write_weights(
-    items: Iterable[tuple[str, Tensor | str]], folder: Path, shard_bytes: float, ours: bool = True
-) -> int:
-    """Writes `WEIGHTS`, or shards and their `INDEX`, and counts their tensors' bytes. A name stands for a tie to it."""
+def write_weights(items: Iterable[Item], folder: Path, shard_bytes: float, ours: bool = True) -> None:
+    """Writes `WEIGHTS`, or shards and their `INDEX`."""
     tensors: dict[str, Tensor] = {}
     records: dict[str, _manifest.Record] = {}
     shards: list[list[str]] = []
@@ -71,7 +69,10 @@ def write_weights(
     if count > 1:
         places = {name: file for file, names in zip(files, shards, strict=True) for name in names}
         write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": places})
-    return total
+
+
+def shard_limit(path: Path, asked: float | None = None) -> float:
+    return math.inf if is_single_file(path) else asked or SHARD_BYTES
 
 
 def check_tensor(name: object, value: object) -> None:
@@ -104,12 +105,12 @@ def save_state(
     shard_bytes: float | None = None,
 ) -> None:
     _check_state(state)
-    ties, single = find_ties(state), is_single_file(path)
+    ties = find_ties(state)
     with staged(path, overwrite) as folder, torch.no_grad():
-        if extra is not None and not single:
+        if extra is not None and not is_single_file(path):
             extra(folder)
         items = ((name, ties.get(name, value)) for name, value in state.items())
-        write_weights(items, folder, math.inf if single else shard_bytes or SHARD_BYTES)
+        write_weights(items, folder, shard_limit(path, shard_bytes))
 
 
 def save_folder(

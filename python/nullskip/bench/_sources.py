@@ -51,11 +51,11 @@ def find(path: Path) -> list[Source]:
 def _load(entries: Entries, name: str, transposed: bool) -> list[Factor]:
     value = read(entries, name)
     if isinstance(value, tuple):
-        return [factor for matrix in value for factor in stored_factors(matrix, UNSTRUCTURED)]
-    return stored_factors(value.t() if transposed else value)
+        return [factor for matrix in value for factor in _factors(matrix, UNSTRUCTURED)]
+    return _factors(value.t() if transposed else value)
 
 
-def stored_factors(weight: Tensor, pattern: str = "auto") -> list[Factor]:
+def _factors(weight: Tensor, pattern: str = "auto") -> list[Factor]:
     """A matrix of any kind, made dense, or the two of a double. A packed one is `[out, in]`, however it is held."""
     if isinstance(weight, ns.SparseWeight):
         weight = weight.t() if weight._transposed else weight
