@@ -113,8 +113,8 @@ def _merge(new: Path, folder: Path, aside: Path) -> None:
         for file in files:
             (folder / file).parent.mkdir(parents=True, exist_ok=True)
             _move(new / file, folder / file, undo)
+        _move(aside, aside.with_name("replaced"), undo)
         undo.pop_all()
-    aside.rename(aside.with_name("replaced"))
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from torch import Tensor
 from nullskip._checkpoint._entry import Entries, Entry, blaming, find_ties
 
 CONFIG = "config.json"
-_AGAIN = "copy or download it again"
+_AGAIN = "copy or download it again or, in a git clone, run git lfs pull"
 
 
 def read_json(file: Path) -> dict[str, Any]:

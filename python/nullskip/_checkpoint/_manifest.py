@@ -21,6 +21,7 @@ VERSION = 1
 KEY = "nullskip"  # in the safetensors metadata, and as transformers' quant_method
 
 _DTYPES = {type_name(dtype): dtype for dtype in STORAGE_DTYPES}
+_FIELDS = {"format_version": int, "tensors": dict, "shard": int, "last": bool, "follows": int, "link": int}
 _MATRIX_FIELDS = {"pattern": str, "out": int, "in": int, "storage": str, "bytes": int}
 _MATRIX_OPTIONS = {"activations": str, "fast_accum": bool}
 
@@ -31,6 +32,9 @@ class Manifest(NamedTuple):
     tensors: dict[str, Record]
     shard: int  # from 1
     last: bool
+    # These chain the shards of one checkpoint: each one's `follows` is the `link` of the one before, or 0.
+    follows: int
+    link: int
 
     def metadata(self) -> dict[str, str]:
         """It has one key, since safetensors writes several in any order, and then equal weights give unequal files."""
@@ -80,8 +84,8 @@ def parse(text: str) -> Manifest:
         raise ValueError(f"its manifest is damaged: {error}") from error
     if isinstance(fields, dict) and "format_version" in fields:
         check_version(fields["format_version"])
-    _check_fields("its manifest", fields, {"format_version": int, "tensors": dict, "shard": int, "last": bool}, {})
-    return Manifest(fields["tensors"], fields["shard"], fields["last"])
+    _check_fields("its manifest", fields, _FIELDS, {})
+    return Manifest(*(fields[name] for name in Manifest._fields))
 
 
 def _dtype(name: str) -> torch.dtype:
@@ -145,6 +149,8 @@ def interpret(shards: Mapping[Path, tuple[Manifest, Entries]]) -> Entries:
                     f"it is shard {manifest.shard} of a checkpoint whose other shards are missing or mixed up; give "
                     "the folder, with all of them"
                 )
+            if manifest.follows != (ordered[number - 2][1][0].link if number > 1 else 0):
+                raise ValueError("it is of another checkpoint than the shard before it; copy or download both again")
             if strays := [name for name in stored if name not in manifest.tensors]:
                 raise ValueError(f"it holds {quoted(strays[0])}, which its manifest does not list")
         for name, record in manifest.tensors.items():

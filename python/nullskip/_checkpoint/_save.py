@@ -2,6 +2,7 @@
 
 import math
 import os
+import zlib
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
@@ -36,16 +37,26 @@ def _standing_alone(tensor: Tensor) -> Tensor:
     return tensor.detach().resolve_conj().to("cpu", memory_format=torch.contiguous_format, copy=True).contiguous()
 
 
+def _checksum(tensors: Iterable[Tensor], start: int) -> int:
+    """It tells checkpoints apart as a random number would, but equal weights still give equal files."""
+    for tensor in filter(Tensor.numel, tensors):
+        start = zlib.crc32(tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data, start)
+    return start
+
+
 def write_weights(items: Iterable[Item], folder: Path, shard_bytes: float, ours: bool = True) -> None:
     """Writes `WEIGHTS`, or shards and their `INDEX`."""
     tensors: dict[str, Tensor] = {}
     records: dict[str, _manifest.Record] = {}
     shards: list[list[str]] = []
-    total = held = 0
+    total = held = link = 0
 
     def flush(last: bool) -> None:
+        nonlocal link
         shards.append(list(tensors))
-        metadata = _manifest.Manifest(records, len(shards), last).metadata() if ours else {"format": "pt"}
+        follows, link = link, _checksum(tensors.values(), link) if ours and not last else 0
+        manifest = _manifest.Manifest(records, len(shards), last, follows, link)
+        metadata = manifest.metadata() if ours else {"format": "pt"}
         _write_file(folder / str(len(shards)), tensors, metadata)
         tensors.clear()
         records.clear()
