@@ -1,7 +1,7 @@
 # Every target does its own set-up, into .venv and build. They need python3, make and a C++20 compiler, and build the
 # CUDA kernels wherever nvcc is on the PATH.
 #
-#   make demo [MODEL=name or folder]   prune a pretrained model to 2:4 and run it beside dense
+#   make demo [MODEL=name or folder]   compress a small language model to 2:4 and run it beside dense
 #   make test [PYTEST_ARGS=...]        the C++ and Python tests
 #   make lint                          clang-format, clang-tidy, ruff and mypy
 #   make sanitize                      the small GPU tests under compute-sanitizer

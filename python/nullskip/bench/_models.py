@@ -1,55 +1,21 @@
-"""A text model from a folder, from the Hugging Face Hub or, with no network, built in."""
+"""A text model from a folder or from the Hugging Face Hub."""
 
 import inspect
 import os
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from nullskip._table import printable
 from nullskip.bench._terminal import UsageError, first_line
 
 _HUB_TIMEOUT_S = 8
 
 
-@dataclass(frozen=True)
-class TextModel:
-    module: Any  # a transformers model on the CPU
-    description: str
-    tokenizer: Any = None
-
-    @property
-    def longest_input(self) -> int | None:
-        positions = getattr(self.module.config, "max_position_embeddings", None)
-        return positions - 2 if positions else None  # RoBERTa's kind keeps two positions for padding
-
-    def encode(self, text: str) -> Tensor:
-        """Token ids. Without a tokenizer they are random, one for each word."""
-        if self.tokenizer is not None:
-            return torch.tensor(self.tokenizer(text)["input_ids"])
-        vocabulary = self.module.get_input_embeddings().weight.shape[0]
-        return torch.randint(vocabulary, (len(text.split()),), generator=torch.Generator().manual_seed(0))
-
-
-def load(name: str, dtype: torch.dtype) -> TextModel:
-    source, local, obstacle = _locate(name)
-    if obstacle is None:
-        return _pretrained(source, dtype, local=local)
-    print(f"No network: the Hugging Face Hub cannot be reached ({printable(obstacle)}).")
-    try:
-        return _pretrained(source, dtype, local=True)
-    except UsageError:
-        print(f"{printable(name)} is no folder and is not cached, so a built-in model with random weights stands in.")
-        return _built_in(dtype)
-
-
 def load_causal(name: str, dtype: torch.dtype) -> Any:
-    """No other model ever stands in."""
     source, local, _ = _locate(name)
-    module = _pretrained(source, dtype, local=local).module
+    module = _pretrained(source, dtype, local=local)
     if module.get_output_embeddings() is None:
         raise UsageError(f"{name!r} is a {type(module).__name__}; give a causal language model")
     return module
@@ -101,7 +67,7 @@ def _hub_obstacle(name: str) -> str | None:
     return None
 
 
-def _pretrained(source: str, dtype: torch.dtype, *, local: bool) -> TextModel:
+def _pretrained(source: str, dtype: torch.dtype, *, local: bool) -> Any:
     from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
     options = {"local_files_only": local, "trust_remote_code": False}
@@ -119,26 +85,4 @@ def _pretrained(source: str, dtype: torch.dtype, *, local: bool) -> TextModel:
         raise UsageError(f"{source!r} lacks {len(missing)} of its weights, such as {missing[0]}; give a dense model")
     for parameter in module.parameters():
         parameter.data = parameter.data.clone()  # as mapped from its file it may be misaligned, which slows dense
-    tokenizer = _tokenizer(source, options)
-    inputs = "" if tokenizer is not None else "; no tokenizer, so the inputs are random"
-    return TextModel(module.eval(), f"{source} (pretrained{inputs})", tokenizer)
-
-
-def _tokenizer(source: str, options: dict[str, bool]) -> Any:
-    from transformers import AutoTokenizer
-
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(source, **options)
-    except Exception:  # noqa: BLE001, as a missing file raises errors of many types
-        return None
-    # Without its files, some kinds of tokenizer load all the same, and know only their special tokens.
-    return tokenizer if len(tokenizer) > 2 * len(tokenizer.all_special_ids) else None
-
-
-def _built_in(dtype: torch.dtype) -> TextModel:
-    from transformers import BertConfig, BertModel
-
-    config = BertConfig(hidden_size=384, intermediate_size=1536, num_hidden_layers=6, num_attention_heads=12)
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
-        return TextModel(BertModel(config).to(dtype).eval(), "a built-in encoder of 6 layers (random weights)")
+    return module.eval()
