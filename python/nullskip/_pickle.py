@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from nullskip import _storage
-from nullskip._double import join
+from nullskip._double import _MOST_SHIFT, join
 from nullskip._format import (
     PORTABLE,
     SCALED_DTYPES,
@@ -126,9 +126,14 @@ def _restore_matrix(version: int, state: Any, device: torch.device) -> Packed:
 
 
 def from_matrix_states(
-    matrices: list[Any], dtype: torch.dtype, transposed: bool, device: torch.device, version: int = _LATEST
+    matrices: list[Any],
+    dtype: torch.dtype,
+    transposed: bool,
+    device: torch.device,
+    version: int = _LATEST,
+    shift: int | None = None,
 ) -> SparseWeight:
-    """Undoes `matrix_states`, and trusts nothing in them."""
+    """Undoes `matrix_states`, and trusts nothing in them. Without a double's `shift`, it is found again."""
     check_dtype("load", "the SparseWeight's type", dtype)
     parts = [_restore_matrix(version, matrix, device) for matrix in matrices]
     if len(parts) == 1:
@@ -137,7 +142,9 @@ def from_matrix_states(
     if first[1].out_features != second[1].in_features:
         shapes = [list(form[1:]) for _, form in (second, first)]
         raise ValueError(f"load: the SparseWeight is damaged: its factors are {shapes[0]} and {shapes[1]}")
-    return join(first, second, dtype, transposed)
+    if shift is not None and not 0 <= shift <= _MOST_SHIFT:
+        raise ValueError(f"load: the SparseWeight is damaged: its shift is {shift}, outside 0 to {_MOST_SHIFT}")
+    return join(first, second, dtype, transposed, shift=None if shift is None else _storage.hold_shift(shift, device))
 
 
 def _restore_weight(version: int, state: dict[str, Any]) -> SparseWeight:

@@ -76,7 +76,10 @@ def test_shards_go_by_their_index(tmp_path, suffix, write):
     index = tmp_path / f"model.{suffix}.index.json"
     index.write_text(json.dumps({"weight_map": {name: f"{name}.{suffix}" for name in dense}}), encoding="utf-8-sig")
     assert patterns(ns.load(tmp_path)) == {"q": "2:4", "k": "2:4"}
-    for places, words in (({"q": f"k.{suffix}"}, "which lacks it"), ({"q": f"../{tmp_path.name}/q.{suffix}"}, "folder")):
+    for places, words in (
+        ({"q": f"k.{suffix}"}, "which lacks it"),
+        ({"q": f"../{tmp_path.name}/q.{suffix}"}, "folder"),
+    ):
         index.write_text(json.dumps({"weight_map": places}))
         with pytest.raises(ValueError, match=words):
             ns.load(tmp_path)

@@ -292,6 +292,16 @@ def test_an_inconsistent_file_is_refused(device, file, words):
         ns.load(file, device)
 
 
+def test_the_shift_of_a_double_is_kept_and_checked(device, file):
+    w = ns.pack((scattered(8, 16, device, torch.half) / 1024, scattered(16, 64, device, torch.half).abs() * 1024))
+    ns.save({"w": w}, file)
+    x = torch.full((20, 64), 8.0, device=device, dtype=torch.half)  # whose intermediate exceeds float16
+    assert_same(F.linear(x, ns.load(file, device)["w"]), F.linear(x, w))
+    rewrite(file, lambda manifest, _: record(manifest).update(shift=2**40))
+    with pytest.raises(ValueError, match="its shift is"):
+        ns.load(file, device)
+
+
 @pytest.mark.parametrize(
     ("kind", "place"),
     [

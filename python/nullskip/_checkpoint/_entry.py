@@ -1,7 +1,7 @@
 """What every reader gives: a checkpoint's tensors by name, each read only when it is wanted."""
 
 import os
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -48,6 +48,10 @@ class ExistsError(FileExistsError, ValueError):
 
 def quoted(text: object) -> str:
     return f"'{printable(str(text))}'"
+
+
+def listed(names: Sequence[str]) -> str:
+    return ", ".join(map(quoted, names[:3])) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
 def as_path(operation: str, path: object) -> Path:

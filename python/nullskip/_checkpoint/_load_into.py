@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from nullskip._checkpoint import _models
-from nullskip._checkpoint._entry import Entries, as_path, find_ties, quoted
+from nullskip._checkpoint._entry import Entries, as_path, find_ties, listed, quoted
 from nullskip._checkpoint._find import holds_single_layers, open_checkpoint
 from nullskip._checkpoint._load import as_device, read_tensor
 from nullskip._checkpoint._packing import pack_if_pruned
@@ -85,10 +85,6 @@ def fuse(model: nn.Module, undo: ExitStack) -> None:
     add_fused_methods(model, undo)
 
 
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(map(quoted, names[:3])) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
-
-
 def _sources(model: nn.Module, places: Mapping[str, Place], entries: Entries) -> dict[str, str]:
     """The checkpoint's name for each of the model's that it has."""
     if holds_single_layers(entries):  # These names start at the list of blocks.
@@ -100,7 +96,7 @@ def _sources(model: nn.Module, places: Mapping[str, Place], entries: Entries) ->
     else:
         keys = {name: name for name in entries}
     if unknown := [name for name, key in keys.items() if key not in places]:
-        raise ValueError(f"load_into: the model has no {_listed(unknown)}; build it as it was saved, or see load()")
+        raise ValueError(f"load_into: the model has no {listed(unknown)}; build it as it was saved, or see load()")
     return {key: name for name, key in keys.items() if key is not None}
 
 
@@ -172,7 +168,7 @@ def load_into(model: nn.Module, path: str | os.PathLike[str], *, device: torch.d
         absent = [keys[0] for keys, _, names in groups if not names]
         partial = holds_single_layers(entries)
         if missing := [key for key in absent if places[key].is_saved and (not partial or places[key].tensor.is_meta)]:
-            raise ValueError(f"load_into: the checkpoint has no {_listed(missing)}; build the model as it was saved")
+            raise ValueError(f"load_into: the checkpoint has no {listed(missing)}; build the model as it was saved")
         values = [
             (_read(names, group, entries, target) if names else _models.compute_buffer(model, keys[0], target), group)
             for keys, group, names in groups

@@ -15,6 +15,7 @@ from torch import Tensor
 from nullskip._checkpoint._entry import OURS, Entries, Entry, blaming, quoted
 from nullskip._format import STORAGE_DTYPES, type_name
 from nullskip._pickle import from_matrix_states, matrix_states
+from nullskip._storage import read_shift
 from nullskip._weight import SparseWeight
 
 VERSION = 1
@@ -56,7 +57,11 @@ def encode(w: SparseWeight) -> tuple[Tensor, Record]:
         }
         for state in states
     ]
-    record = {"dtype": type_name(w.dtype), "matrices": matrices, **({"transposed": True} if w._transposed else {})}
+    record: Record = {"dtype": type_name(w.dtype), "matrices": matrices}
+    if w._transposed:
+        record["transposed"] = True
+    if w._factors is not None:  # To find it again would take the memory of several dense layers.
+        record["shift"] = read_shift(w._shift)
     return torch.cat([state["bytes"] for state in states]), record
 
 
@@ -95,7 +100,7 @@ def _dtype(name: str) -> torch.dtype:
 
 
 def _packed_shape(record: Record) -> tuple[int, ...]:
-    _check_fields("its record", record, {"dtype": str, "matrices": list}, {"transposed": bool})
+    _check_fields("its record", record, {"dtype": str, "matrices": list}, {"transposed": bool, "shift": int})
     matrices = record["matrices"]
     if len(matrices) not in (1, 2):
         raise ValueError(f"its record is damaged: it lists {len(matrices)} matrices, but a weight has one or two")
@@ -122,7 +127,8 @@ def _decode(record: Record, stored: Callable[[torch.device], Any], device: torch
         }
         for matrix, piece in zip(record["matrices"], pieces, strict=True)
     ]
-    return from_matrix_states(states, _dtype(record["dtype"]), record.get("transposed", False), device)
+    dtype, transposed = _dtype(record["dtype"]), record.get("transposed", False)
+    return from_matrix_states(states, dtype, transposed, device, shift=record.get("shift"))
 
 
 def _entry(file: Path, record: Record, stored: Entry | None, earlier: Entries) -> Entry:

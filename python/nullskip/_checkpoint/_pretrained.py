@@ -20,7 +20,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from nullskip._checkpoint import _manifest, _models
 from nullskip._checkpoint._atomic import is_single_file
-from nullskip._checkpoint._entry import OURS, Entries, as_path, blaming, quoted
+from nullskip._checkpoint._entry import OURS, Entries, as_path, blaming, listed, quoted
 from nullskip._checkpoint._files import CONFIG
 from nullskip._checkpoint._find import read_shards
 from nullskip._checkpoint._load import read_tensor
@@ -83,6 +83,16 @@ class NullskipQuantizer(HfQuantizer):  # type: ignore[misc]
                     check_shape(_OPERATION, name, shape, self._blanks[key].shape)
         return sources
 
+    def _check_complete(self, model: Any, loaded: set[str]) -> None:
+        """transformers only warns of a weight that it makes up. That is in order for another class, with its own head."""
+        merges = None in _models.model_names(model, self._entries).values()
+        if merges or model.config.architectures != [type(model).__name__]:
+            return
+        optional = (*(model._keys_to_ignore_on_load_missing or ()), "pooler")
+        names = [name for name, _ in model.named_parameters() if name not in loaded]
+        if missing := [name for name in names if not any(re.search(pattern, name) for pattern in optional)]:
+            raise ValueError(f"{_OPERATION}: the checkpoint has no {listed(missing)}, which its {CONFIG} calls for")
+
     def param_needs_quantization(self, _model: Any, param_name: str, **_kwargs: object) -> bool:
         return param_name in self._packed
 
@@ -98,11 +108,13 @@ class NullskipQuantizer(HfQuantizer):  # type: ignore[misc]
         holders = defaultdict(list)
         for key, place in places.items():
             holders[id(place.tensor)].append(key)
+        tied = {name: list(dict.fromkeys(keys + holders[id(places[keys[0]].tensor)])) for name, keys in groups.items()}
+        self._check_complete(model, {key for keys in tied.values() for key in keys})
         plan = model._get_dtype_plan(model.config.dtype)  # the layers that stay in float32
 
         with torch.inference_mode(False), torch.no_grad(), ExitStack() as undo:
-            for name, keys in groups.items():
-                group = [places[each] for each in dict.fromkeys(keys + holders[id(places[keys[0]].tensor)])]
+            for name, keys in tied.items():
+                group = [places[key] for key in keys]
                 blank, value = self._blanks[keys[0]], group[0].tensor
                 planned = (dtype for glob, dtype in plan.items() if re.search(glob.replace("*", ".*"), keys[0]))
                 dtype = next(planned, blank.dtype)
