@@ -2,7 +2,6 @@
 
 import json
 import os
-from unittest import mock
 
 import pytest
 import torch
@@ -13,12 +12,12 @@ from architectures import build
 from checkpoint_cases import run_python
 from front_end import pruned, scattered
 
-WIDTH = 1024
+WIDTH = 2048
 LAYER_BYTES = 4 * WIDTH * WIDTH  # dense
 
 # Each way loads a tiny model first, so that the code that it runs is in memory. Writing 5 resets the peak.
 MEASURE = """
-import json, re, sys
+import ctypes, gc, json, re, sys
 from pathlib import Path
 import torch, transformers, nullskip as ns
 
@@ -34,6 +33,8 @@ def load_into(path):
 peaks = {}
 for load in (ns.load, load_into, transformers.LlamaForCausalLM.from_pretrained):
     load(sys.argv[1])
+    gc.collect()
+    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)  # so that no way reuses the last one's memory
     Path("/proc/self/clear_refs").write_text("5")
     before = resident("VmRSS")
     kept = load(sys.argv[2])
@@ -60,11 +61,8 @@ def save_model(path, width):
 def test_on_the_host(tmp_path):
     save_model(tmp_path / "tiny", 32)
     packed = save_model(tmp_path / "model", WIDTH)
-    # With a fixed threshold, glibc gives each freed tensor back at once, so that no way reuses the last one's memory.
-    with mock.patch.dict(os.environ, MALLOC_MMAP_THRESHOLD_="65536"):
-        result = run_python(MEASURE, tmp_path / "tiny", tmp_path / "model")
+    result = run_python(MEASURE, tmp_path / "tiny", tmp_path / "model")
     assert result.returncode == 0, result.stderr
-    print(packed, LAYER_BYTES, result.stdout)
     for way, peak in json.loads(result.stdout).items():
         assert packed - LAYER_BYTES < peak <= packed + LAYER_BYTES, way
 

@@ -222,7 +222,7 @@ def test_a_cut_sparsified_linear_is_not_passed_over(tmp_path):
     save_sparsified_linear(tmp_path / "0" / "whole", *factors())
     for size in (1000, 20, 0):
         file.write_bytes(file.read_bytes()[:size])
-        with pytest.raises(ValueError, match="0/up'.* it is cut short"):
+        with pytest.raises(ValueError, match=r"0/up'.* it is cut short"):
             ns.load(tmp_path)
     torch.save(layer.state_dict(), tmp_path / "state.pt")
     with pytest.raises(ValueError, match="state dict lacks its sizes"):

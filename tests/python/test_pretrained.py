@@ -67,6 +67,8 @@ def test_generate_and_save_again(device, tmp_path, form):
     saved.save_pretrained(tmp_path / "first", max_shard_size="5KB")
     assert len(list(tmp_path.glob("first/*.safetensors"))) > 2
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "first").to(device)
+    if device == "cuda":  # where 2:4 layers share a launch too
+        ns.sparsify(model, filter=lambda *_: False)
     assert (generated(model), model.generation_config.repetition_penalty) == (generated(saved), 1.5)
     if form in SHARING:
         with torch.no_grad(), runs((None, None, None), None, ("silu", None), None):

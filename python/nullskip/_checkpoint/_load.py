@@ -1,5 +1,6 @@
 """`load`: any checkpoint as a state dict."""
 
+import ctypes
 import os
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -11,6 +12,10 @@ from nullskip._checkpoint._entry import CPU, Entries, Item, as_path, blaming, re
 from nullskip._checkpoint._find import open_checkpoint
 from nullskip._checkpoint._packing import as_tensor, guess_layers, may_pack, pack_if_pruned
 from nullskip._format import DEVICES
+
+# Each layer's temporaries leave holes between the weights, which glibc neither reuses nor gives back unless it is told.
+_trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", lambda _keep: 0)
+_FEWEST_TRIMMED = 1 << 18  # elements
 
 
 def as_device(operation: str, device: Any) -> torch.device:
@@ -29,9 +34,11 @@ def read_tensor(entries: Entries, name: str, device: torch.device, transposed: b
     """A dense tensor is packed if it is pruned, as a weight that is `transposed` or not. With None, it never is."""
     with blaming(entries[name].file, name):
         tensor = as_tensor(read(entries, name, device), device)
-        if transposed is None or not may_pack(entries, name, tensor):
-            return tensor
-        return pack_if_pruned(tensor, transposed)
+        if transposed is not None and may_pack(entries, name, tensor):
+            tensor = pack_if_pruned(tensor, transposed)
+    if tensor.numel() >= _FEWEST_TRIMMED:
+        _trim_heap(0)
+    return tensor
 
 
 def read_each(entries: Entries, names: Iterable[str], device: torch.device = CPU) -> Iterator[Item]:

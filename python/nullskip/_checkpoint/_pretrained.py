@@ -84,7 +84,7 @@ class NullskipQuantizer(HfQuantizer):  # type: ignore[misc]
         return sources
 
     def _check_complete(self, model: Any, loaded: set[str]) -> None:
-        """transformers only warns of a weight that it makes up. That is in order for another class, with its own head."""
+        """transformers only warns of a weight that it makes up. That is in order only for another class's head."""
         merges = None in _models.model_names(model, self._entries).values()
         if merges or model.config.architectures != [type(model).__name__]:
             return
