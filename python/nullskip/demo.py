@@ -2,6 +2,7 @@
 
 import argparse
 import shlex
+import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -37,6 +38,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except UsageError as error:
         print(f"demo: {printable(str(error))}", file=sys.stderr)
         return 2
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
 
 
 def run(name: str, scratch: Path, device: torch.device) -> int:
@@ -45,6 +48,8 @@ def run(name: str, scratch: Path, device: torch.device) -> int:
     command = ["compress", model, *SETTINGS, "--dtype", type_name(dtype), "--device", device.type, "-o", output]
     print(printable(f"$ nullskip {shlex.join(command)}"), flush=True)
     if status := cli.main(command):
+        if Path(f"{output}.journal").exists():
+            print("The demo deletes its journal, and so starts anew the next time.", file=sys.stderr)
         return status
     texts = {"Dense": continuation(model, device, dtype), "Compressed": continuation(output, device, dtype)}
     if None not in texts.values():
