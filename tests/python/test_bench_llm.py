@@ -70,7 +70,9 @@ def test_semi_and_blocks_in_8_bits(capsys, device):
     )
     assert (status, [row["problem"] for row in rows]) == (0, [None] * 5)
     assert [row["name"] for row in rows[2:]] == ["2:4 int8", "2:4 float8_e4m3fn", "block:16 50% float8_e4m3fn"]
-    assert rows[2]["weight_bytes"] == rows[3]["weight_bytes"] < rows[1]["weight_bytes"]
+    assert rows[2]["weight_bytes"] == rows[3]["weight_bytes"]
+    if device == "cpu":  # A GPU pads so few 8-bit inputs to twice as many.
+        assert rows[2]["weight_bytes"] < rows[1]["weight_bytes"]
 
 
 def test_each_packed_model_is_tuned_before_it_is_compiled(capsys, monkeypatch, device):

@@ -69,12 +69,12 @@ def test_auto_stays_with_2_4_when_a_few_blocks_are_empty(device):
 
 
 @pytest.mark.parametrize("empty_rows", [48, 128])
-def test_auto_takes_2_4_for_all_that_fits_it(device, empty_rows):
+def test_auto_takes_2_4_for_all_that_fits_it_but_in_8_bits(device, empty_rows):
     """Blocks would store the other zeros too, and all of them once a copy brings another mask."""
     dense = pruned(128, 64, device)
     dense[:empty_rows] = 0
-    assert ns.pack(dense).pattern == ns.pack(dense, dtype=torch.int8).pattern == "2:4"
-    assert ns.pack(dense, "block").pattern != "2:4"
+    assert ns.pack(dense).pattern == "2:4"
+    assert ns.pack(dense, dtype=torch.int8).pattern == ns.pack(dense, "block").pattern != "2:4"
 
 
 def test_a_block_of_negative_zeros_is_not_stored(device):

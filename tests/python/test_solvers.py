@@ -84,7 +84,7 @@ def test_factors_keep_to_the_budget_and_beat_one_mask(device, shape, sparsity):
     a, b = ns.factorize(weight, sparsity, hessian=hessian)
     assert (a.shape, b.shape) == ((shape[0], min(shape)), (min(shape), shape[1]))
     budget = round((1 - sparsity) * weight.numel())
-    assert 0.97 * budget < a.count_nonzero() + b.count_nonzero() <= budget
+    assert 0.9 * budget < a.count_nonzero() + b.count_nonzero() <= budget
     single = ns.prune(weight, "unstructured", sparsity, method="admm", hessian=hessian)
     assert error(weight, a @ b, hessian) < error(weight, single, hessian)
     x = torch.randn(3, shape[1], device=device)

@@ -120,7 +120,8 @@ def test_auto_takes_unstructured_only_for_what_fits_nothing_else(device, sparse)
     nearly = pruned(64, 64)
     nearly[17, 8:12] = 1
     for dtype in (None, INT8, E4M3):
-        assert found(pruned(64, 64), dtype=dtype) == found(torch.eye(64), dtype=dtype) == "2:4"
+        assert found(pruned(64, 64), dtype=dtype) == "2:4"
+        assert found(torch.eye(64), dtype=dtype) == ("2:4" if dtype is None else "block:16")
         assert found(in_blocks(70, 70), dtype=dtype) == "block:16"
         assert found(nearly, dtype=dtype) == found(integers(20, 20), dtype=dtype) == "unstructured"
 
