@@ -1,17 +1,16 @@
 import csv
 import json
-import os
 import statistics
-import sys
-import types
 from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from torch import nn
 from torch.nn.utils import prune
 
 import nullskip as ns
+from checkpoint_cases import WEIGHTS, sample, save_sparsified_linear
 from nullskip.bench import _layers, _layers_command, _sources, _timing
 from nullskip.bench._weights import RandomWeights, double_densities
 from nullskip.cli import main
@@ -152,7 +151,6 @@ def test_hidden_files_are_passed_over(capsys, tmp_path):
 
 
 def test_safetensors_plain_and_sharded(capsys, tmp_path):
-    save_file = pytest.importorskip("safetensors.torch").save_file
     save_file(
         {"q": ns.prune(torch.randn(32, 32), "2:4").bfloat16(), "bias": torch.zeros(32)}, tmp_path / "1.safetensors"
     )
@@ -175,38 +173,32 @@ def test_a_folder_of_matrices_goes_on_past_a_damaged_one(capsys, tmp_path):
     assert "too large" in report["skipped"]["huge.smtx"]
 
 
-def test_both_layouts_of_double_sparse_kernel(capsys, tmp_path, monkeypatch):
+def test_both_layouts_of_double_sparse_kernel(capsys, tmp_path):
     a, b = pruned(32, 16).half(), pruned(16, 48).half()
     b[-2:] = 0
-    module = types.ModuleType("double_sparse_compression.inference")
-    module.SparsifiedLinear = type("SparsifiedLinear", (nn.Module,), {"__module__": module.__name__})
-    layer = module.SparsifiedLinear()
-    layer.m, layer.k, layer.n, layer.non_zero_rows = 32, 16, 48, 14
-    (tmp_path / "0" / "old").mkdir(parents=True)
-    for name, csr in (("a", a.to_sparse_csr()), ("b", b[:-2].to_sparse_csr())):
-        entries = csr.values().view(torch.int16).int() << 16 | csr.col_indices().int()
-        layer.register_parameter(f"{name}_col_vals", nn.Parameter(entries, requires_grad=False))
-        layer.register_parameter(f"{name}_row_offsets", nn.Parameter(csr.crow_indices().int(), requires_grad=False))
-        torch.save({"a": a, "b": b}[name].to_sparse_csr(), tmp_path / "0" / "old" / name)
-    with monkeypatch.context() as patch:
-        patch.setitem(sys.modules, "double_sparse_compression", module)
-        patch.setitem(sys.modules, module.__name__, module)
-        torch.save(layer, tmp_path / "0" / "mlp.up_proj")
+    save_sparsified_linear(tmp_path / "0" / "mlp.up_proj", a, b)
+    (tmp_path / "0" / "old").mkdir()
+    for name, factor in (("a", a), ("b", b)):
+        torch.save(factor.to_sparse_csr(), tmp_path / "0" / "old" / name)
 
     assert patterns(bench(capsys, tmp_path)) == {"0.mlp.up_proj.weight": "double", "0.old.weight": "double"}
     for source in _sources.find(tmp_path):
         assert [factor.matrix.tolist() for factor in source.load()] == [a.tolist(), b.tolist()]
 
 
-def test_layers_that_double_sparse_kernel_saved(capsys):
-    if "NULLSKIP_TEST_DATA" not in os.environ:
-        pytest.skip("needs the folder checkpoints in NULLSKIP_TEST_DATA")
-    folder = Path(os.environ["NULLSKIP_TEST_DATA"]) / "checkpoints"
-    expected = pytest.importorskip("safetensors.torch").load_file(folder / "double-sparse-expected.safetensors")
-    assert patterns(bench(capsys, folder / "double-sparse")) == dict.fromkeys(expected, "double")
-    for name, load in _sources.find(folder / "double-sparse"):
-        a, b = load()
-        torch.testing.assert_close(a.matrix.float() @ b.matrix.float(), expected[name])
+@pytest.mark.parametrize(
+    ("name", "count", "pattern"),
+    [("bitmask", 35, "2:4"), ("bitmask-24", 35, "2:4"), ("bitmask-24-fp8", 35, "2:4"), ("double-sparse", 6, "double")],
+)
+def test_layers_that_other_tools_saved(capsys, name, count, pattern):
+    rows = bench(capsys, sample(name), "--no-cusparse")["results"]
+    assert [(row["pattern"], row["dtype"] == "float8_e4m3fn") for row in rows] == [(pattern, "fp8" in name)] * count
+
+
+def test_our_own_checkpoint(capsys, tmp_path):
+    state = {kind: make() for kind, make in WEIGHTS.items()}
+    ns.save(state | {"tied": state["2:4"]}, tmp_path)
+    assert patterns(bench(capsys, tmp_path, "--no-cusparse")) == {name: w.pattern for name, w in state.items()}
 
 
 def test_names_stay_text_in_the_table_and_the_csv(capsys, tmp_path):

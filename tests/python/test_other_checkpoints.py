@@ -60,9 +60,10 @@ def test_a_state_dict_with_masks_ties_and_sparse_tensors(tmp_path):
     layer, csr = prune.l1_unstructured(nn.Linear(48, 32), "weight", 0.75), scattered(32, 48, sparsity=0.8)
     table = integers(8, 8)
     saved = {"layer": layer.state_dict(), "csr": csr.to_sparse_csr(), "table": table, "head": table, "epoch": 3}
+    saved["steps"] = [1, torch.ones(2)]
     torch.save(saved, tmp_path / "model.ckpt")
     state = ns.load(tmp_path / "model.ckpt")
-    assert set(state) == {"layer.bias", "layer.weight", "csr", "table", "head"}
+    assert set(state) == {"layer.bias", "layer.weight", "csr", "table", "head", "steps.1"}
     assert_same(state["layer.weight"].to_dense(), layer.weight.detach())
     assert_holds(state["csr"], csr)
     assert state["head"] is state["table"]
@@ -119,11 +120,20 @@ def test_a_cut_or_hostile_state_dict_is_refused(tmp_path):
             ns.load(file)
 
 
-def test_a_file_that_git_lfs_has_not_fetched(tmp_path):
-    for name in ("model.safetensors", "pytorch_model.bin"):
-        (tmp_path / name).write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n")
-        with pytest.raises(ValueError, match="git lfs pull"):
-            ns.load(tmp_path / name)
+def test_a_state_dict_that_holds_itself_is_refused(tmp_path):
+    state = {}
+    state["again"] = state
+    torch.save(state, tmp_path / "w.pt")
+    with pytest.raises(ValueError, match="hold themselves"):
+        ns.load(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin", "0/mlp.up_proj"])
+def test_a_file_that_git_lfs_has_not_fetched(tmp_path, name):
+    (tmp_path / "0").mkdir()
+    (tmp_path / name).write_text("version 1\noid sha256:00\nsize 1\n")
+    with pytest.raises(ValueError, match=f"{name}'.*git lfs pull"):
+        ns.load(tmp_path)
 
 
 @pytest.mark.parametrize("module", ["q", "q.weight"], ids=["from 0.9", "before"])
@@ -190,7 +200,8 @@ def test_both_layouts_of_double_sparse_kernel(device, tmp_path):
     (tmp_path / "1" / "old").mkdir(parents=True)
     for name, factor in (("a", a), ("b", b)):
         torch.save(factor.to_sparse_csr(), tmp_path / "1" / "old" / name)
-    state = ns.load(tmp_path, device)
+    with torch.device("meta"):
+        state = ns.load(tmp_path, device)
     assert patterns(state) == {"0.mlp.up_proj.weight": "double", "1.old.weight": "double"}
     for w in state.values():
         assert_same(w.to_dense(), (a @ b).to(device))

@@ -54,8 +54,7 @@ def test_load_into_a_model_on_the_meta_device(device, tmp_path, name):
     saved, _ = sparse_and_dense(build(name, device))
     ns.save(saved, tmp_path)
     with torch.device("meta"):
-        model = build(name, "meta")
-    ns.load_into(model, tmp_path, device=device)
+        ns.load_into(model := build(name, "meta"), tmp_path, device=device)
     arguments = inputs(name, device)
     assert_same(model(**arguments).logits, saved(**arguments).logits)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+from safetensors import safe_open
 from safetensors.torch import load_file
 
 import nullskip as ns
@@ -112,6 +113,14 @@ def test_a_file_of_version_1_loads(device):
     loaded = ns.load(Path(__file__).with_name("checkpoint_v1.safetensors"), device)
     assert_same_state(loaded, version_1_state(), device)
     assert loaded["tied"] is loaded["semi"]
+
+
+def test_the_manual_shows_a_real_manifest(file):
+    w = ns.pack(pruned(64, 128, dtype=torch.half), dtype=torch.int8)
+    ns.save({"up.weight": w, "up.bias": torch.ones(64), "again.weight": w}, file)
+    manual = (Path(__file__).parents[2] / "docs" / "checkpoints.md").read_text()
+    with safe_open(file, "pt") as opened:
+        assert json.loads(opened.metadata()["nullskip"]) == json.loads(manual.split("```json")[1].partition("```")[0])
 
 
 def test_large_weights_are_sharded(tmp_path, small_shards):

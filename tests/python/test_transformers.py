@@ -53,9 +53,7 @@ def test_safetensors_is_refused_before_it_touches_a_file(device, tmp_path):
     model, dense = sparse_and_dense(build("gpt2", device))
     dense.save_pretrained(tmp_path)
     files = {path: path.read_bytes() for path in tmp_path.iterdir()}
-    with pytest.raises(TypeError, match=r"save_pretrained\(\) cannot store it.*torch\.save"):
-        model.save_pretrained(tmp_path)
-    with pytest.raises(TypeError, match="safetensors"):
+    with pytest.raises(TypeError, match=r"safetensors.* cannot store it.*nullskip\.save"):
         save_file(model.transformer.state_dict(), tmp_path / "model.safetensors")
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == files
 

@@ -24,8 +24,13 @@ def holds_layer(file: Path) -> bool:
         with zipfile.ZipFile(file) as archive:
             pickles = [name for name in archive.namelist() if name.endswith("/data.pkl")]
             return any(b"SparsifiedLinear" in archive.open(name).read(256) for name in pickles)
-    except zipfile.BadZipFile:
+    except Exception:  # noqa: BLE001  (a damaged archive may raise anything, and is refused when it is read)
         return False
+
+
+def is_named_as_layer(file: Path) -> bool:
+    """Such a file is read whatever it holds, so that a damaged layer is never passed over."""
+    return file.parent.name.isdecimal() and (file.name.endswith("_proj") or file.stat().st_size < 4)
 
 
 def _factor(layer: Any, name: str, rows: int, columns: int) -> Tensor:

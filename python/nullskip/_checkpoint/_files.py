@@ -95,11 +95,11 @@ def unpickle(file: Path) -> Any:
 
 
 def read_state_dict(file: Path) -> Entries:
-    """Nested dicts give dotted names, and whatever is no tensor is passed over."""
+    """Nested dicts and lists give dotted names, and whatever is no tensor is passed over."""
 
     def walk(name: str, value: object) -> Iterator[tuple[str, Tensor]]:
-        if isinstance(value, Mapping):
-            for key, inner in value.items():
+        if isinstance(value, Mapping | list | tuple):
+            for key, inner in value.items() if isinstance(value, Mapping) else enumerate(value):
                 yield from walk(f"{name}.{key}" if name else str(key), inner)
         elif isinstance(value, Tensor):
             yield name or file.stem, value
@@ -107,9 +107,15 @@ def read_state_dict(file: Path) -> Entries:
     def read(tensor: Tensor, _device: torch.device) -> Tensor:
         if tensor.is_meta:
             raise ValueError("it was saved on the meta device, and has no values")
+        if tensor.is_quantized:
+            raise ValueError("it is one of torch's quantized tensors; save it after dequantize()")
         return tensor.detach().clone()
 
-    tensors = dict(walk("", unpickle(file)))
+    with blaming(file):
+        try:
+            tensors = dict(walk("", unpickle(file)))
+        except RecursionError:
+            raise ValueError("its dicts or lists hold themselves; save a state_dict()") from None
     ties = find_ties(tensors)
     return {
         name: Entry(file, each.dim(), partial(read, each), same_as=ties.get(name)) for name, each in tensors.items()

@@ -144,7 +144,7 @@ def _in_file(file: Path, name: str, label: str | None) -> Iterator[Part]:
             layer = ".".join(Path(name).parts[:-1]) or file.absolute().parent.name
             read = partial(_double_sparse.read_pair, file.parent)
             yield Part(None, {f"{layer}.weight": Entry(file.parent, 2, read, _double_sparse.CSR_PAIR)})
-    elif _double_sparse.holds_layer(file) or (file.parent.name.isdecimal() and file.stat().st_size < 4):
+    elif _double_sparse.holds_layer(file) or _double_sparse.is_named_as_layer(file):
         read = partial(_double_sparse.read_layer, file)
         yield Part(None, {f"{name.replace('/', '.')}.weight": Entry(file, 2, read, _double_sparse.PICKLED)})
     elif _is_pickle(file, named=label is None):

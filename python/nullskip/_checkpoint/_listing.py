@@ -34,10 +34,19 @@ def _describe(name: str, matrix: Tensor) -> Matrix:
     if not isinstance(matrix, SparseWeight):
         sparsity = _sparsity(matrix if matrix.dtype in DTYPES else matrix.bool())
         return Matrix(name, shape, None, sparsity, dtype, dtype, dense_nbytes, dense_nbytes)
-    storage = type_name(matrix.storage_dtype)
-    activations = type_name(matrix.activations) if matrix.activations else None
-    sizes, options = (matrix.nbytes, dense_nbytes), (activations, matrix.fast_accum, matrix._transposed)
-    return Matrix(name, shape, matrix.pattern, matrix.sparsity, dtype, storage, *sizes, *options)
+    return Matrix(
+        name,
+        shape,
+        matrix.pattern,
+        matrix.sparsity,
+        dtype,
+        type_name(matrix.storage_dtype),
+        matrix.nbytes,
+        dense_nbytes,
+        type_name(matrix.activations) if matrix.activations else None,
+        matrix.fast_accum,
+        matrix._transposed,
+    )
 
 
 def _cells(matrix: Matrix) -> tuple[str, ...]:

@@ -32,7 +32,7 @@ def as_device(operation: str, device: Any) -> torch.device:
 
 def read_tensor(entries: Entries, name: str, device: torch.device, transposed: bool | None) -> Tensor:
     """A dense tensor is packed if it is pruned, as a weight that is `transposed` or not. With None, it never is."""
-    with blaming(entries[name].file, name):
+    with blaming(entries[name].file, name), CPU:  # whatever the caller's default device is
         tensor = as_tensor(read(entries, name, device), device)
         if transposed is not None and may_pack(entries, name, tensor):
             tensor = pack_if_pruned(tensor, transposed)

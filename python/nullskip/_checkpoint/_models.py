@@ -87,7 +87,8 @@ def compute_buffer(model: nn.Module, name: str, device: torch.device) -> Tensor:
         twin = _on_meta(lineage[-1])
         blank = torch.empty_like(twin.get_buffer(key), device=device)
         twin._buffers[key] = blank.fill_(torch.nan if blank.is_floating_point() else 0)
-        owners[-1]._init_weights(twin)
+        with device:  # The caller's default may still be the meta device.
+            owners[-1]._init_weights(twin)
         if not (buffer := twin.get_buffer(key)).isnan().any():
             return buffer
     raise ValueError(
