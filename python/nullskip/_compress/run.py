@@ -28,13 +28,13 @@ def _obstacle(layer: Layer, head: nn.Module | None) -> str | None:
     if layer.obstacle is not None:
         return layer.obstacle
     if any(slot.module is head for slot in layer.slots):
-        return "it is the model's output head, which only a filter selects"
+        return "it is the model's output head"
     if layer.slots[0].mask is not None:
         return "it is under torch.nn.utils.prune; call its remove() first, or sparsify()"
     if not all(0 < size <= MAX_FEATURES for size in layer.matrix().shape):
         return f"its sides must be from 1 to {MAX_FEATURES:,}"
     if not layer.matrix().isfinite().all():
-        raise ValueError(f"compress: {layer.name} is not finite; mend it, or leave it out with filter=")
+        raise ValueError(f"compress: {layer.name} is not finite, but a solver needs that; mend the model")
     return None
 
 
