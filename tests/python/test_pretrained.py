@@ -204,3 +204,16 @@ def test_load_model_packs_only_what_is_stored_compressed(device, tmp_path):
 def test_load_model_of_compressed_tensors(name):
     dense = load_model(sample("dense-with-zeros"), dtype=torch.float32)
     assert generated(load_model(sample(name), dtype=torch.float32)) == generated(dense)
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.bool, torch.float32])
+def test_a_buffer_that_the_model_does_not_compute_is_refused(device, tmp_path, dtype):
+    ns.save(build("bert", "cpu"), tmp_path)
+    with torch.device("meta"):
+        model = build("bert", "meta")
+        model.bert.register_buffer("order", torch.ones(8, dtype=dtype), persistent=False)
+    with pytest.raises(ValueError, match=r"the buffer 'bert\.order' is on the meta device"):
+        ns.load_into(model, tmp_path, device=device)
+    del model.bert.order
+    ns.load_into(model, tmp_path, device=device)
+    assert model.bert.embeddings.position_ids[0, :3].tolist() == [0, 1, 2]

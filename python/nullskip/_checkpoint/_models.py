@@ -83,13 +83,18 @@ def compute_buffer(model: nn.Module, name: str, device: torch.device) -> Tensor:
     *path, key = name.split(".")
     lineage = [model.get_submodule(".".join(path[:depth])) for depth in range(len(path) + 1)]
     owners: list[Any] = [module for module in lineage if is_pretrained(module)]
-    if owners:
+
+    def initialized(fill: float) -> Tensor:
         twin = _on_meta(lineage[-1])
-        blank = torch.empty_like(twin.get_buffer(key), device=device)
-        twin._buffers[key] = blank.fill_(torch.nan if blank.is_floating_point() else 0)
+        twin._buffers[key] = torch.full_like(twin.get_buffer(key), fill, device=device)
         with device:  # The caller's default may still be the meta device.
             owners[-1]._init_weights(twin)
-        if not (buffer := twin.get_buffer(key)).isnan().any():
+        return twin.get_buffer(key)
+
+    if owners:  # An integer has no NaN to show that it was not written, but then two fills come out different.
+        is_float = model.get_buffer(name).is_floating_point()
+        buffer = initialized(torch.nan if is_float else 0)
+        if not buffer.isnan().any() and (is_float or torch.equal(buffer, initialized(1))):
             return buffer
     raise ValueError(
         f"load_into: the buffer {quoted(name)} is on the meta device, and is not persistent, so no checkpoint holds "
