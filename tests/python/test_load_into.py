@@ -4,6 +4,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from torch import nn
+from torch.nn.utils import prune as torch_prune
 
 import nullskip as ns
 from checkpoint_cases import assert_same_state, rewrite
@@ -165,3 +166,47 @@ def test_a_buffer_that_nothing_can_fill_is_refused(tmp_path):
         ns.load_into(model, tmp_path)
     with pytest.raises(TypeError, match=r"must be an nn\.Module"):
         ns.load_into({}, tmp_path)
+
+
+def masked(device):
+    model = mlp(device)
+    torch_prune.l1_unstructured(model[0], "weight", 0.8)
+    return model
+
+
+@pytest.mark.parametrize("name", ["state.pt", "ours"])
+def test_a_mask_of_torch_loads_into_a_masked_model_and_a_plain_one(device, tmp_path, name):
+    saved, x = masked(device), torch.randn(3, 32, device=device)
+    (ns.save if name == "ours" else torch.save)(saved.state_dict(), tmp_path / name)
+    ns.load_into(alike := masked(device), tmp_path / name)
+    assert_same_state(alike.state_dict(), saved.state_dict(), device)
+    assert_same(alike(x), saved(x))
+    ns.load_into(plain := mlp(device), tmp_path / name)
+    assert plain[0].weight.pattern == "unstructured"
+    assert_near(plain(x), saved(x))
+
+
+class Counting(nn.Linear):
+    def __init__(self, count, device):
+        super().__init__(4, 4, device=device)
+        self.count = torch.tensor([count], device=device)
+
+    def get_extra_state(self):
+        return self.count
+
+    def set_extra_state(self, state):
+        self.count.copy_(state)
+
+
+def test_a_modules_extra_state_comes_back_or_stays_as_it_was(device, tmp_path):
+    ns.save(saved := nn.Sequential(Counting(7, device), Counting(8, device)), tmp_path / "whole")
+    ns.save({**saved.state_dict(), "1._extra_state": torch.arange(3)}, tmp_path / "long")
+    ns.save(dict(saved.named_parameters()), tmp_path / "without")
+    model = nn.Sequential(Counting(1, device), Counting(2, device))
+    with pytest.raises(RuntimeError, match="shape"):
+        ns.load_into(model, tmp_path / "long")
+    with pytest.raises(ValueError, match=r"the checkpoint has no '0\._extra_state'"):
+        ns.load_into(model, tmp_path / "without")
+    assert [int(layer.count) for layer in model] == [1, 2]
+    ns.load_into(model, tmp_path / "whole")
+    assert_same_state(model.state_dict(), saved.state_dict(), device)

@@ -33,6 +33,7 @@ class Entry(NamedTuple):
     source: str = PLAIN  # the format that it is stored in
     same_as: str | None = None  # the earlier name of the same tensor
     shape: tuple[int, ...] | None = None  # of a weight that is stored packed in our format
+    masked: "tuple[Entry, Entry] | None" = None  # the values and the mask that it is the product of
 
 
 Entries = dict[str, Entry]
@@ -78,6 +79,11 @@ def blaming(file: Path, name: str | None = None) -> Iterator[None]:
 def read(entries: Entries, name: str, device: torch.device = CPU) -> Value:
     with blaming(entries[name].file, name):
         return entries[name].read(device)
+
+
+def without_loose_ties(entries: Entries) -> Entries:
+    """Unties whatever is tied to a name that is gone."""
+    return {name: each if each.same_as in entries else each._replace(same_as=None) for name, each in entries.items()}
 
 
 def find_ties(tensors: Mapping[str, Tensor]) -> dict[str, str]:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from nullskip._checkpoint import _compressed_tensors, _double_sparse, _manifest
 from nullskip._checkpoint._atomic import INDEX, WEIGHTS
-from nullskip._checkpoint._entry import Entries, Entry, MissingError, blaming, quoted
+from nullskip._checkpoint._entry import Entries, Entry, MissingError, blaming, quoted, without_loose_ties
 from nullskip._checkpoint._files import (
     CONFIG,
     natural_order,
@@ -22,6 +22,7 @@ from nullskip._checkpoint._files import (
     read_safetensors,
     read_state_dict,
 )
+from nullskip._checkpoint._masks import without_masks
 from nullskip._matrix_files import READERS, read_matrix
 
 MATRIX = "matrix file"
@@ -49,24 +50,6 @@ class Part(NamedTuple):
     entries: Entries
 
 
-def _masked(values: Entry, mask: Entry, device: torch.device) -> Tensor:
-    weight, kept = values.read(device), mask.read(device)
-    assert isinstance(weight, Tensor) and isinstance(kept, Tensor)  # noqa: PT018
-    if weight.shape != kept.shape:
-        raise ValueError(f"its mask has shape {list(kept.shape)}, but its values have {list(weight.shape)}")
-    return weight * kept.to(weight.dtype)
-
-
-def _without_masks(entries: Entries) -> Iterator[tuple[str, Entry]]:
-    """torch.nn.utils.prune leaves a weight as two tensors: the unpruned values, and a mask."""
-    for name, entry in entries.items():
-        stem, _, ending = name.rpartition("_")
-        if ending == "orig" and (mask := entries.get(f"{stem}_mask")):
-            yield stem, Entry(entry.file, entry.rank, partial(_masked, entry, mask))
-        elif not (ending == "mask" and f"{stem}_orig" in entries):
-            yield name, entry
-
-
 def _foreign(entries: Entries, folder: Path) -> Entries:
     config = read_config(folder) or {}
     with blaming(folder / CONFIG):
@@ -77,8 +60,7 @@ def _foreign(entries: Entries, folder: Path) -> Entries:
         if name.endswith("a_col_vals"):
             with blaming(entry.file, name):
                 raise ValueError("a SparsifiedLinear's state dict lacks its sizes; torch.save the layer itself")
-    entries = _compressed_tensors.interpret(dict(_without_masks(entries)), config)
-    return {name: each if each.same_as in entries else each._replace(same_as=None) for name, each in entries.items()}
+    return without_loose_ties(_compressed_tensors.interpret(without_masks(entries), config))
 
 
 def read_shards(files: Sequence[Path], index: tuple[Path, dict[str, Any]] | None = None) -> Entries:

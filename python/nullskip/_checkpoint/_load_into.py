@@ -1,5 +1,6 @@
 """`load_into`: any checkpoint into a model, all or nothing. Everything is read and checked before the model changes."""
 
+import copy
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,6 +14,7 @@ from nullskip._checkpoint import _models
 from nullskip._checkpoint._entry import Entries, as_path, find_ties, listed, quoted
 from nullskip._checkpoint._find import holds_single_layers, open_checkpoint
 from nullskip._checkpoint._load import as_device, read_tensor
+from nullskip._checkpoint._masks import masked_like
 from nullskip._checkpoint._packing import pack_if_pruned
 from nullskip._fusion import add_fused_methods
 from nullskip._layers import Slot, _forward_obstacle, _slots
@@ -147,6 +149,25 @@ def _put(value: Tensor, places: Sequence[Place], undo: ExitStack) -> None:
         place.table[place.key] = new
 
 
+def _lacking(names: Sequence[str]) -> ValueError:
+    return ValueError(f"load_into: the checkpoint has no {listed(names)}; build the model as it was saved")
+
+
+def _extra_states(model: nn.Module, entries: Entries, device: torch.device) -> dict[str, tuple[nn.Module, Tensor]]:
+    """What modules keep in a state dict through `get_extra_state`, by its name there."""
+    states = {}
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        if type(module).get_extra_state is nn.Module.get_extra_state:
+            continue
+        name, old = f"{prefix}._extra_state".removeprefix("."), module.get_extra_state()
+        if name in entries:
+            target = old.device if isinstance(old, Tensor) and not old.is_meta else device
+            states[name] = module, read_tensor(entries, name, target, None)
+        elif isinstance(old, Tensor) and not holds_single_layers(entries):
+            raise _lacking([name])
+    return states
+
+
 def load_into(model: nn.Module, path: str | os.PathLike[str], *, device: torch.device | str | int = "cpu") -> None:
     """Loads any checkpoint that `load` reads into a model, in place, and fuses its layers as `sparsify` does.
 
@@ -160,6 +181,8 @@ def load_into(model: nn.Module, path: str | os.PathLike[str], *, device: torch.d
     # Parameters that were made under inference_mode could be used nowhere else.
     with torch.inference_mode(False), torch.no_grad(), ExitStack() as undo:
         places = find_places(model)
+        states = _extra_states(model, entries, target)
+        entries = masked_like({name: entry for name, entry in entries.items() if name not in states}, places)
         sources = _sources(model, places, entries)
         groups = [
             (keys, [places[key] for key in keys], [sources[key] for key in keys if key in sources])
@@ -168,7 +191,7 @@ def load_into(model: nn.Module, path: str | os.PathLike[str], *, device: torch.d
         absent = [keys[0] for keys, _, names in groups if not names]
         partial = holds_single_layers(entries)
         if missing := [key for key in absent if places[key].is_saved and (not partial or places[key].tensor.is_meta)]:
-            raise ValueError(f"load_into: the checkpoint has no {listed(missing)}; build the model as it was saved")
+            raise _lacking(missing)
         values = [
             (_read(names, group, entries, target) if names else _models.compute_buffer(model, keys[0], target), group)
             for keys, group, names in groups
@@ -176,5 +199,8 @@ def load_into(model: nn.Module, path: str | os.PathLike[str], *, device: torch.d
         ]
         for value, group in values:
             _put(value, group, undo)
+        for module, state in states.values():
+            undo.callback(module.set_extra_state, copy.deepcopy(module.get_extra_state()))
+            module.set_extra_state(state)
         fuse(model, undo)
         undo.pop_all()

@@ -104,7 +104,8 @@ class NullskipQuantizer(HfQuantizer):  # type: ignore[misc]
         self._check_devices(getattr(model, "hf_device_map", None) or {})
         places, groups = find_places(model), defaultdict(list)
         for key, name in self._sources(model).items():
-            groups[self._entries[name].same_as or name].append(key)
+            if key in places:  # transformers sets a module's extra state itself
+                groups[self._entries[name].same_as or name].append(key)
         holders = defaultdict(list)
         for key, place in places.items():
             holders[id(place.tensor)].append(key)
