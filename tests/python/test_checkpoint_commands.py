@@ -7,7 +7,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import nullskip as ns
-from architectures import MODELS, build, inputs
+from architectures import MODELS, SIZES, TOKENS, build, inputs
 from checkpoint_cases import WEIGHTS, assert_same_state, bitmask_tensors, contents, rewrite, sample
 from front_end import assert_near, prune_model, pruned, runs_sparse
 from nullskip._checkpoint import _save
@@ -155,3 +155,38 @@ def test_refusals(run, tmp_path, arguments, words):
     before = contents(tmp_path)
     assert words in run(*arguments.split(), status=2)
     assert contents(tmp_path) == before
+
+
+def test_experts_that_the_model_merges_stay_dense(run, tmp_path):
+    config = transformers.MixtralConfig(**SIZES, **TOKENS, num_key_value_heads=1, num_local_experts=2)
+    dense = prune_model(transformers.MixtralForCausalLM(config))
+    for stack in dense.model.layers[0].mlp.experts.parameters():
+        stack.data = torch.stack([ns.prune(expert, "2:4") for expert in stack])
+    dense.save_pretrained("pruned")
+    with pytest.raises(ValueError, match=r"merges or splits '.*experts\.0\.w1\.weight'.* `nullskip convert`"):
+        ns.load_into(dense, "pruned")
+    run("convert", "pruned", "-o", "ours")
+    ns.save(ns.load("pruned"), "all packed")
+    (tmp_path / "all packed" / "config.json").write_bytes((tmp_path / "ours" / "config.json").read_bytes())
+    with pytest.raises(ValueError, match="run `nullskip convert` on the folder"):
+        type(dense).from_pretrained("all packed")
+    run("convert", "all packed", "-o", "mended")
+    ids = torch.randint(64, (2, 7))
+    for folder in ("ours", "mended"):
+        model = type(dense).from_pretrained(folder)
+        with runs_sparse(5):
+            logits = model(ids).logits
+        assert_near(logits, dense(ids).logits)
+
+
+def test_the_modules_of_a_sentence_model_come_along_and_the_rest_is_listed(run, tmp_path):
+    prune_model(build("bert", "cpu")).save_pretrained("pruned", max_shard_size=20_000)
+    modules = json.dumps([{"path": path} for path in ("", "1_Pooling", "2_Dense", "..")])
+    copied = {"modules.json": modules, "1_Pooling/config.json": "{}", "2_Dense/model.safetensors": "weights"}
+    for name, text in (copied | {"onnx/model.onnx": "", "head.safetensors": ""}).items():
+        (tmp_path / "pruned" / name).parent.mkdir(exist_ok=True)
+        (tmp_path / "pruned" / name).write_text(text)
+    assert "Left behind in 'pruned': 'head.safetensors', 'onnx/'\n" in run("convert", "pruned", "-o", "ours")
+    assert {name: (tmp_path / "ours" / name).read_text() for name in copied} == copied
+    left = json.loads(run("convert", "ours", "-o", "one.safetensors", "--json"))["left_behind"]
+    assert left == ["1_Pooling/", "2_Dense/", "config.json", "modules.json"]

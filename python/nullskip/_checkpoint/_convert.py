@@ -1,33 +1,20 @@
-"""Any checkpoint as ours, or as plain safetensors. It holds one shard in memory at a time, and builds no model."""
+"""Any checkpoint as ours, or as plain safetensors. It holds one shard in memory at a time."""
 
-import shutil
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import torch
 
 from nullskip._checkpoint._atomic import is_single_file, staged
-from nullskip._checkpoint._entry import CPU, Item
+from nullskip._checkpoint._companions import copy_companions, left_behind
+from nullskip._checkpoint._entry import Item
 from nullskip._checkpoint._files import CONFIG, read_config, write_json
 from nullskip._checkpoint._find import holds_single_layers, open_checkpoint
 from nullskip._checkpoint._listing import Listing
-from nullskip._checkpoint._load import read_each, read_tensor
+from nullskip._checkpoint._load import read_each
+from nullskip._checkpoint._load_model import merged_names
 from nullskip._checkpoint._models import marked
 from nullskip._checkpoint._save import check_tensor, shard_limit, write_weights
-
-# What goes with a model's weights: its configs, tokenizer, code, card and licence.
-_COMPANION_SUFFIXES = (".json", ".txt", ".model", ".spm", ".tiktoken", ".codes", ".jinja", ".py", ".md")
-_COMPANION_NAMES = ("LICENSE", "LICENCE", "NOTICE")
-
-
-def _copy_companions(source: Path, folder: Path, ours: bool) -> None:
-    if (config := read_config(source)) is None:
-        return
-    for file in source.iterdir():
-        wanted = file.suffix in _COMPANION_SUFFIXES or file.name in _COMPANION_NAMES
-        if wanted and file.is_file() and not file.name.startswith(".") and not file.name.endswith(".index.json"):
-            shutil.copyfile(file, folder / file.name)
-    write_json(folder / CONFIG, marked(config, ours))
 
 
 def _storable(items: Iterable[Item]) -> Iterator[Item]:
@@ -39,15 +26,17 @@ def _storable(items: Iterable[Item]) -> Iterator[Item]:
 
 def convert(
     source: Path, path: Path, dense: bool, overwrite: bool, follow: Callable[[list[str]], Iterable[str]] = iter
-) -> Listing:
-    """Lists what it wrote. `follow(names)` gives the same names, and may show the progress."""
+) -> tuple[Listing, list[str]]:
+    """Lists what it wrote, and what it left behind. `follow(names)` gives the same names, and may show the progress."""
     entries, listing = open_checkpoint(source), Listing()
+    whole = source.is_dir() and not is_single_file(path) and not holds_single_layers(entries)
+    config = read_config(source) if whole else None
     with staged(path, overwrite) as folder, torch.no_grad():
-        if not is_single_file(path) and source.is_dir() and not holds_single_layers(entries):
-            _copy_companions(source, folder, ours=not dense)
-        names = follow(list(entries))
-        # Plain safetensors have no ties, so there each name gets a copy.
-        unpacked = ((name, read_tensor(entries, name, CPU, None).to_dense()) for name in names)
-        items = listing.counting(unpacked if dense else read_each(entries, names))
+        if config is not None:
+            copy_companions(source, folder)
+            write_json(folder / CONFIG, marked(config, ours=not dense))
+        left = left_behind(source, entries, folder, path)
+        unpacked = entries if dense else merged_names(config or {}, entries)
+        items = listing.counting(read_each(entries, follow(list(entries)), unpacked=unpacked))
         write_weights(_storable(items), folder, shard_limit(path), ours=not dense)
-    return listing
+    return listing, left

@@ -133,7 +133,7 @@ def _in_file(file: Path, name: str, label: str | None) -> Iterator[Part]:
         yield Part(label, read_shards([file]))
 
 
-def _visible(folder: Path, pattern: str) -> list[Path]:
+def visible(folder: Path, pattern: str) -> list[Path]:
     """Without hidden files and folders, such as the ._model.safetensors that macOS leaves in a copy."""
     found = sorted(folder.glob(pattern), key=natural_order)
     return [path for path in found if not any(part.startswith(".") for part in path.relative_to(folder).parts)]
@@ -148,7 +148,7 @@ def _unindexed(files: list[Path]) -> Entries:
 
 def _in_folder(folder: Path) -> Iterator[Part]:
     for pattern in _WEIGHT_FILES:
-        files = _visible(folder, pattern)
+        files = visible(folder, pattern)
         if len({shard and shard.groups() for shard in (_SHARD.fullmatch(file.name) for file in files)} - {None}) == 1:
             yield Part(None, _unindexed([file for file in files if _SHARD.fullmatch(file.name)]))
             return
@@ -156,7 +156,7 @@ def _in_folder(folder: Path) -> Iterator[Part]:
             for file in files:
                 yield from _in_file(file, file.name, file.name if len(files) > 1 else None)
             return
-    for file in _visible(folder, "**/*"):
+    for file in visible(folder, "**/*"):
         if file.is_file() and file.name != "training_args.bin":
             name = file.relative_to(folder).as_posix()
             yield from _in_file(file, name, name)

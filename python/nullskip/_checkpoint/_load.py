@@ -2,7 +2,7 @@
 
 import ctypes
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -41,11 +41,18 @@ def read_tensor(entries: Entries, name: str, device: torch.device, transposed: b
     return tensor
 
 
-def read_each(entries: Entries, names: Iterable[str], device: torch.device = CPU) -> Iterator[Item]:
-    """The tensors in turn, with the pruned layers packed. One that is tied to an earlier one is not read again."""
+def read_each(
+    entries: Entries, names: Iterable[str], device: torch.device = CPU, unpacked: Container[str] = ()
+) -> Iterator[Item]:
+    """The tensors in turn, with the pruned layers packed. One that is tied to an earlier one is not read again.
+
+    Those in `unpacked` come dense and untied, as plain safetensors hold them.
+    """
     layers, seen = guess_layers(entries), set()
     for name in names:
-        if (first := entries[name].same_as) is not None and first in seen:
+        if name in unpacked:
+            yield name, read_tensor(entries, name, device, None).to_dense()
+        elif (first := entries[name].same_as) is not None and first in seen:
             yield name, first
         else:
             yield name, read_tensor(entries, name, device, layers.get(name))

@@ -95,6 +95,11 @@ def _sources(model: nn.Module, places: Mapping[str, Place], entries: Entries) ->
     elif _models.is_pretrained(model):
         keys = _models.model_names(model, entries)
         keys = {name: key for name, key in keys.items() if key in places or not _models.is_obsolete(model, name)}
+        if merged := [name for name, key in keys.items() if key is None]:
+            raise ValueError(
+                f"load_into: transformers merges or splits {listed(merged)} on loading, which load_into cannot; run "
+                "`nullskip convert` on the folder, and load the result with from_pretrained()"
+            )
     else:
         keys = {name: name for name in entries}
     if unknown := [name for name, key in keys.items() if key not in places]:

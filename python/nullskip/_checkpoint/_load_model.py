@@ -1,6 +1,10 @@
-"""`load_model`: a transformers model from any folder that we read, for the commands."""
+"""Builds the transformers model of any folder that we read, for the commands."""
 
+import copy
 import os
+import re
+from collections.abc import Iterable
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -23,13 +27,32 @@ def _model_class(config: Any) -> Any:
     return (transformers.MODEL_FOR_CAUSAL_LM_MAPPING if causal else transformers.MODEL_MAPPING)[type(config)]
 
 
+def _blank_model(fields: dict[str, Any], dtype: torch.dtype | None = None) -> Any:
+    """That of a config.json, on the meta device."""
+    import transformers
+
+    config = transformers.AutoConfig.for_model(**_models.marked(copy.deepcopy(fields), ours=False))
+    with torch.device("meta"):
+        return _model_class(config)._from_config(config, dtype=dtype or config.dtype)
+
+
+def merged_names(fields: dict[str, Any], names: Iterable[str]) -> set[str]:
+    """Those that the model of a config.json merges or splits on loading, as it does its experts' weights."""
+    if "model_type" not in fields:
+        return set()
+    if find_spec("transformers") is None:
+        return {name for name in names if re.search(r"\.experts\.[0-9]+\.", name)}
+    try:
+        model = _blank_model(fields)
+    except Exception:  # noqa: BLE001  (then it takes the folder's own code, for which transformers merges nothing)
+        return set()
+    return {name for name, key in _models.model_names(model, names).items() if key is None}
+
+
 def _from_compressed_tensors(folder: Path, fields: dict[str, Any], device: torch.device, dtype: Any) -> Any:
     import transformers
 
-    config = transformers.AutoConfig.for_model(**_models.marked(fields, ours=False))
-    config.name_or_path = str(folder)
-    with torch.device("meta"):
-        model = _model_class(config)._from_config(config, dtype=dtype or config.dtype)
+    model = _blank_model(fields | {"name_or_path": str(folder)}, dtype)
     load_into(model, folder, device=device)
     if dtype is not None:  # Not by model.to(), which would round the rotary frequencies too.
         for parameter in model.parameters():

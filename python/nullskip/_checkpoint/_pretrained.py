@@ -74,8 +74,8 @@ class NullskipQuantizer(HfQuantizer):  # type: ignore[misc]
         for name, key in _models.model_names(model, self._entries).items():
             if (shape := self._entries[name].shape) is not None and key is None:
                 raise ValueError(
-                    f"{_OPERATION}: {quoted(name)} is packed, but this model merges or splits it on loading; write "
-                    "the checkpoint out with `nullskip convert --dense`, and call sparsify() on the loaded model"
+                    f"{_OPERATION}: {quoted(name)} is packed, but this model merges or splits it on loading; run "
+                    "`nullskip convert` on the folder, which leaves such weights dense"
                 )
             if key is not None and key in self._blanks:
                 sources[key] = name

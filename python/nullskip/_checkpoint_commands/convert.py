@@ -19,10 +19,12 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 def _run(options: argparse.Namespace) -> None:
     source, output = (as_path("convert", each) for each in (options.path, options.output))
     check_destination(output, options.overwrite, "convert", "add --overwrite")
-    listing = convert(source, output, options.dense, options.overwrite, common.follow)
+    listing, left = convert(source, output, options.dense, options.overwrite, common.follow)
     if options.json:
-        common.print_json(listing, output=str(output))
+        common.print_json(listing, output=str(output), left_behind=left)
         return
     print(f"Wrote {quoted(output)}: {listing.summary()}")
+    if left:
+        print(f"Left behind in {quoted(source)}: {', '.join(map(quoted, left))}")
     if not options.dense and not listing.totals()["packed"]:
         print("No layer is pruned enough to pack. `nullskip compress` prunes a model.")
