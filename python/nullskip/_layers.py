@@ -90,6 +90,14 @@ def _slots(name: str, module: nn.Module) -> Iterator[Slot]:
         yield Slot(name, module, "weight", transposed=base is not nn.Linear)
 
 
+def _expert_slots(name: str, module: nn.Module) -> list[Slot]:
+    """A mixture of experts may keep the matrices of all in one parameter."""
+    if "expert" not in f"{name.rpartition('.')[2]} {type(module).__name__}".lower():
+        return []
+    stacks = (key for key, tensor in module._parameters.items() if tensor is not None and tensor.dim() == 3)
+    return [Slot(name, module, key, transposed=False) for key in stacks]
+
+
 def _memory(tensor: Tensor) -> Hashable:
     """Equal for tied tensors. They may be distinct objects, as after load_state_dict(assign=True)."""
     if isinstance(tensor, SparseWeight):
@@ -139,6 +147,8 @@ def _weight_obstacle(weight: Tensor) -> str | None:
 
 
 def _obstacle(slot: Slot, wanted: Filter | None) -> str | None:
+    if _base_class(slot.module) is None:
+        return "it stacks the matrices of several experts, but only a single matrix can be packed"
     if wanted is not None and not wanted(slot.module_name, slot.module):
         return "the filter excludes it"
     if parametrize.is_parametrized(slot.module, slot.attribute):
@@ -169,11 +179,11 @@ def _layer(slots: list[Slot], other_holders: list[str], wanted: Filter | None) -
 
 
 def find_layers(model: nn.Module, wanted: Filter | None = None) -> list[Layer]:
-    """Every linear layer of a model, in its order. `wanted(name, module)` is false for a module to leave alone."""
+    """A model's linear layers and experts, in its order. `wanted(name, module)` is false for one to leave alone."""
     sharing: dict[Hashable, list[Slot]] = defaultdict(list)
     other_holders: dict[Hashable, list[str]] = defaultdict(list)
     for name, module in model.named_modules():
-        slots = list(_slots(name, module))
+        slots = list(_slots(name, module)) or _expert_slots(name, module)
         for slot in slots:
             sharing[slot.name if slot.parameter is None else _memory(slot.parameter)].append(slot)
         for key, tensor in chain(module._parameters.items(), module._buffers.items()):

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -177,6 +178,19 @@ def test_a_filter_a_mask_of_torch_and_an_earlier_pass_leave_layers_alone():
     assert [row.pattern for row in report] == ["2:4", "unstructured", "unstructured", None]
     assert model[0].up.weight is first
     assert "torch.nn.utils.prune" in report.layers[3].note
+
+
+def test_a_plain_sequence_has_no_head(device):
+    model = nn.Sequential(OrderedDict(body=nn.Linear(8, 8), head=nn.Linear(8, 8))).to(device)
+    assert [row.pattern for row in ns.compress(model, "2:4", method="magnitude")] == ["2:4"] * 2
+
+
+def test_a_layer_that_would_lose_every_block_stays_dense(device):
+    model = nn.Sequential(nn.Linear(128, 64), nn.Linear(64, 2)).to(device)
+    report = ns.compress(model, "block:64", 0.6, method="admm", calibration=torch.randn(256, 128))
+    assert [row.pattern for row in report] == ["block:64", None]
+    assert "would lose every block" in report.layers[1].note
+    assert model[0].weight.sparsity == 0.5
 
 
 def test_dead_inputs_few_tokens_and_unused_layers_are_reported(device):

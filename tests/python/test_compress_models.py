@@ -6,12 +6,14 @@ import os
 from pathlib import Path
 
 import pytest
+import timm
 import torch
+import torchvision
 import transformers
 from safetensors.torch import load_file
 
 import nullskip as ns
-from architectures import MODELS, build, inputs
+from architectures import MODELS, SIZES, TOKENS, build, inputs
 from front_end import assert_same
 from nullskip._compress import sample_tokens
 
@@ -20,6 +22,12 @@ def deep(name, device):
     """With two blocks, and weights large enough that they matter."""
     depth = next(key for key in MODELS[name][1] if "layer" in key)
     return build(name, device, **{depth: 2, "initializer_range": 0.2})
+
+
+def causal(kind, device="cpu", **changes):
+    sizes = {**SIZES, **TOKENS, "num_hidden_layers": 2, "num_key_value_heads": 1, "initializer_range": 0.1, **changes}
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **sizes))
+    return model.to(device).eval()
 
 
 def packed(model):
@@ -95,6 +103,33 @@ def test_a_narrow_model_is_solved_in_float32(device, dtype):
 def test_token_ids_outside_the_vocabulary_are_refused(device, ids):
     with pytest.raises(ValueError, match=r"^compress: the calibration's token ids must be integers from 0 to 63"):
         ns.compress(build("llama", device), "2:4", calibration=[ids])
+
+
+AUDIO = {"conv_dim": (8,), "conv_stride": (2,), "conv_kernel": (3,), "num_conv_pos_embedding_groups": 2}
+HEADS = {
+    "classifier": lambda: transformers.BertForSequenceClassification(transformers.BertConfig(**SIZES, **TOKENS)),
+    "qa_outputs": lambda: transformers.BertForQuestionAnswering(transformers.BertConfig(**SIZES, **TOKENS)),
+    "lm_head": lambda: transformers.Wav2Vec2ForCTC(transformers.Wav2Vec2Config(**SIZES, **TOKENS, **AUDIO)),
+    "head head_dist": lambda: timm.models.VisionTransformerDistilled(16, 8, embed_dim=32, depth=1, num_heads=2),
+    "heads.head": lambda: torchvision.models.VisionTransformer(16, 8, 1, 2, 32, 64, representation_size=16),
+    "fc": lambda: torchvision.models.ShuffleNetV2([1, 1, 1], [8] * 5),
+}
+
+
+@pytest.mark.parametrize("heads", HEADS)
+def test_only_the_head_stays_dense(device, heads):
+    report = ns.compress(HEADS[heads]().to(device), "2:4", method="magnitude")
+    expected = {f"{name}.weight": "it is the model's output head" for name in heads.split()}
+    assert {row.name: row.note for row in report if not row.pattern} == expected
+
+
+def test_stacked_experts_have_rows(device):
+    model = causal("mixtral", device, num_local_experts=4)
+    report = ns.compress(model, "2:4", method="magnitude", filter=lambda _, module: module.in_features > 0)
+    for rows in (report, ns.sparsify(model)):
+        experts = [row for row in rows if "experts" in row.name]
+        assert [(row.shape, row.pattern) for row in experts] == [((4, 128, 32), None), ((4, 32, 64), None)] * 2
+        assert all("several experts" in row.note and row.nbytes == 4 * math.prod(row.shape) for row in experts)
 
 
 class Stories:

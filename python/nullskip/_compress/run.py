@@ -14,28 +14,14 @@ from nullskip._compress.blocks import Block, Chain, Outputs, find_blocks, find_c
 from nullskip._compress.calibration import Batch, evaluating, read_batches
 from nullskip._compress.recipe import Recipe, Result
 from nullskip._compress.replay import Replay
+from nullskip._compress.selection import find_obstacles
 from nullskip._compress.solve import dense_weight, solve_block, without_calibration
-from nullskip._format import MAX_FEATURES
 from nullskip._layers import Filter, Layer, find_layers
 from nullskip._progress import progress_bar
 from nullskip._report import Report
 from nullskip._sparsify import check_model, conclude, put_weight, undo_swap
 
 _RECORDING_SHARE = 0.03  # of a block's time, for the pass that records it
-
-
-def _obstacle(layer: Layer, head: nn.Module | None) -> str | None:
-    if layer.obstacle is not None:
-        return layer.obstacle
-    if any(slot.module is head for slot in layer.slots):
-        return "it is the model's output head"
-    if layer.slots[0].mask is not None:
-        return "it is under torch.nn.utils.prune; call its remove() first, or sparsify()"
-    if not all(0 < size <= MAX_FEATURES for size in layer.matrix().shape):
-        return f"its sides must be from 1 to {MAX_FEATURES:,}"
-    if not layer.matrix().isfinite().all():
-        raise ValueError(f"compress: {layer.name} is not finite, but a solver needs that; mend the model")
-    return None
 
 
 @dataclass
@@ -113,8 +99,7 @@ def run(
     recipe.check("compress")
     with torch.inference_mode(False), torch.no_grad(), ExitStack() as undo:
         layers = find_layers(model, wanted)
-        head = getattr(model, "get_output_embeddings", lambda: None)() if wanted is None else None
-        obstacles = {layer.name: _obstacle(layer, head) for layer in layers}
+        obstacles = find_obstacles(model, layers, recipe, keep_heads=wanted is None)
         chosen = [layer for layer in layers if obstacles[layer.name] is None]
         sizes = {layer.name: layer.matrix().numel() for layer in chosen}
         state = _Run(model, recipe, sizes, finished, keep or (lambda _: None), progress or (lambda *_: None), undo)
