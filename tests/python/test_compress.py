@@ -193,6 +193,18 @@ def test_a_layer_that_would_lose_every_block_stays_dense(device):
     assert model[0].weight.sparsity == 0.5
 
 
+class Overwriting(Residual):
+    def forward(self, x):
+        return x + self.down(self.up(x).sigmoid().mul_(2))
+
+
+def test_a_block_that_cannot_run_backward_keeps_the_result_of_admm(device):
+    dense = nn.Sequential(Overwriting(), Overwriting()).to(device)
+    model, report = compressed(dense, "2:4")
+    assert all("not reconstructed, since its block cannot run backward (one of the" in row.note for row in report)
+    assert_same(weights(model), weights(compressed(dense, "2:4", method="admm")[0]))
+
+
 def test_dead_inputs_few_tokens_and_unused_layers_are_reported(device):
     dense = stack(device)
     with torch.no_grad():

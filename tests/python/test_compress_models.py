@@ -16,6 +16,8 @@ import nullskip as ns
 from architectures import MODELS, SIZES, TOKENS, build, inputs
 from front_end import assert_same
 from nullskip._compress import sample_tokens
+from nullskip._compress.calibration import read_batches
+from nullskip._compress.tokens import LONGEST_ROW
 
 
 def deep(name, device):
@@ -103,6 +105,94 @@ def test_a_narrow_model_is_solved_in_float32(device, dtype):
 def test_token_ids_outside_the_vocabulary_are_refused(device, ids):
     with pytest.raises(ValueError, match=r"^compress: the calibration's token ids must be integers from 0 to 63"):
         ns.compress(build("llama", device), "2:4", calibration=[ids])
+
+
+ROW = torch.arange(64).repeat(65)[None]
+
+
+@pytest.mark.parametrize(
+    ("positions", "item", "shapes"),
+    [
+        (8192, ROW[:, :2048], [(1, 2048)]),
+        (8192, ROW, [(1, 512)] * 8 + [(1, 64)]),
+        (100, {"input_ids": ROW[0, :250], "position_ids": torch.arange(250)}, [(1, 100), (1, 100), (1, 50)]),
+        (100, {"input_ids": ROW[:, :250], "attention_mask": torch.arange(250)[None] < 120}, [(1, 100)] * 2),
+        (256, {"input_ids": ROW[:, :1024].view(4, 256), "use_cache": False}, [(2, 256)] * 2),
+        (256, [1, 2, 3], [(1, 3)]),
+        (256, {"input_ids": [[1, 2], [3, 4]], "attention_mask": [[1, 1], [1, 0]]}, [(2, 2)]),
+        (256, {"input_ids": [[1, 2, 3], [4]], "attention_mask": [[1, 1, 1], [1]]}, [(1, 3), (1, 1)]),
+    ],
+)
+def test_token_ids_are_cut_into_pieces(device, positions, item, shapes):
+    model = build("gpt2", device, max_position_embeddings=positions)
+    assert [batch.kwargs["input_ids"].shape for batch in read_batches(model, [item], 0, LONGEST_ROW)] == shapes
+    report = ns.compress(model, "2:4", method="wanda", calibration=[item])
+    assert [row.error is not None for row in report] == [True] * 4 + [False]
+
+
+def test_a_window_leaves_out_the_positions_that_padding_takes():
+    model = transformers.RobertaModel(transformers.RobertaConfig(**SIZES, **TOKENS, max_position_embeddings=18))
+    assert all(row.error > 0 for row in ns.compress(model, "2:4", method="wanda", calibration=ROW[:, 1:19]))
+
+
+@pytest.mark.parametrize("ids", ["a text", ["a text"], [[1, 2], ["a"]], [1, [2]]])
+def test_ids_that_are_no_integers_are_refused(ids):
+    with pytest.raises(TypeError, match=r"^compress: the calibration's input_ids must be tensors or lists of integers"):
+        ns.compress(build("gpt2", "cpu"), "2:4", calibration={"input_ids": ids})
+
+
+def test_both_towers_of_clip_are_calibrated(device):
+    text, vision = {**SIZES, **TOKENS, "eos_token_id": 2}, {**SIZES, "image_size": 16, "patch_size": 8}
+    model = transformers.CLIPModel(transformers.CLIPConfig(text_config=text, vision_config=vision)).to(device)
+    report = ns.compress(model, "2:4", method="admm", calibration=inputs("llama", "cpu") | inputs("vit", "cpu"))
+    assert [0 < row.error < 1 for row in report] == [True] * 14
+
+
+def assert_reconstructed(report):
+    rows = [row for row in report if row.pattern]
+    assert len(rows) >= 8
+    assert not [row.note for row in rows if "not reconstructed" in row.note]
+
+
+@pytest.mark.parametrize(("kind", "changes"), [("rwkv", {}), ("recurrent_gemma", {"num_hidden_layers": 3})])
+def test_a_recurrent_model_is_reconstructed(device, kind, changes):
+    model = causal(kind, device, **changes)
+    calibration = [{"input_ids": torch.randint(64, (2, 6)), "use_cache": True} for _ in range(2)]
+    assert_reconstructed(ns.compress(model, "2:4", calibration=calibration))
+    assert model.config.use_cache
+
+
+def test_flash_attention_is_set_aside_and_put_back(device):
+    model, ids = deep("llama", device).bfloat16(), torch.randint(64, (4, 16))
+    eager = copy.deepcopy(model)
+    model.config._attn_implementation, eager.config._attn_implementation = "flash_attention_2", "eager"
+    with pytest.raises(ValueError, match="token ids"):
+        ns.compress(model, "2:4", calibration=ids + 64)
+    for each in (model, eager):
+        assert_reconstructed(ns.compress(each, "2:4", calibration=ids))
+    assert model.config._attn_implementation == "flash_attention_2"
+    torch.testing.assert_close(packed(model), packed(eager), rtol=0, atol=0)
+
+
+def test_compiling_and_the_default_device_change_nothing(device):
+    plain = build("llama", device, max_position_embeddings=4)
+    compiled, elsewhere = copy.deepcopy(plain), copy.deepcopy(plain)
+    ns.compress(plain, "2:4")
+    ns.compress(torch.compile(compiled, backend=lambda *_: pytest.fail("it compiles")), "2:4")
+    with torch.device("meta" if device == "cpu" else device):
+        ns.compress(elsewhere, "2:4")
+    assert len(packed(plain)) == 7
+    for model in (compiled, elsewhere):
+        torch.testing.assert_close(packed(model), packed(plain), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("key_heads", [1, 2])
+def test_a_seed_repeats_the_reconstruction_over_long_windows(device, key_heads):
+    first, ids = causal("llama", device, num_key_value_heads=key_heads), torch.randint(64, (6, 256))
+    again = copy.deepcopy(first)
+    for model in (first, again):
+        assert_reconstructed(ns.compress(model, "2:4", calibration=ids))
+    torch.testing.assert_close(packed(again), packed(first), rtol=0, atol=0)
 
 
 AUDIO = {"conv_dim": (8,), "conv_stride": (2,), "conv_kernel": (3,), "num_conv_pos_embedding_groups": 2}

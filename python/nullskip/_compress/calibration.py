@@ -2,15 +2,14 @@
 
 import inspect
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-# Batches of a transformers model are cut to about this size, since each is one step of the reconstruction.
-_TOKENS_A_PIECE = 512
+from nullskip._compress.settings import evaluating
+from nullskip._compress.tokens import as_tensors, token_pieces
 
 _SAMPLED_SEQUENCES = 64
 _SAMPLED_LENGTH = 256
@@ -28,18 +27,6 @@ class Batch(NamedTuple):
         return mask != 0 if isinstance(mask, Tensor) and mask.dim() == 2 and mask.any() and not mask.all() else None
 
 
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    modes = [(module, module.training) for module in model.modules()]
-    try:
-        for module, _ in modes:
-            module.training = False
-        yield
-    finally:
-        for module, training in modes:
-            module.training = training
-
-
 def is_causal_language_model(model: Any) -> bool:
     generates = callable(getattr(model, "can_generate", None)) and model.can_generate()
     return bool(generates and model.main_input_name == "input_ids" and not model.config.is_encoder_decoder)
@@ -47,14 +34,15 @@ def is_causal_language_model(model: Any) -> bool:
 
 def _sample(model: Any, first: Tensor, length: int, random: torch.Generator) -> Tensor:
     tokens, cache = first, None
-    keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    forward = getattr(model, "_orig_mod", model).forward  # inside torch.compile's wrapper
+    keyword = "cache" if "cache" in inspect.signature(forward).parameters else "past_key_values"
     while tokens.shape[1] < length:
         output = model(input_ids=tokens if cache is None else tokens[:, -1:], use_cache=True, **{keyword: cache})
         cache = getattr(output, keyword, None)
         sums = output.logits[:, -1].float().softmax(-1).cumsum(-1)
         if not sums[:, -1].isfinite().all():
             raise ValueError("compress: the model's own logits are not finite; check its weights, or widen its type")
-        draws = torch.rand(len(tokens), 1, generator=random).to(sums.device) * sums[:, -1:]
+        draws = torch.rand(len(tokens), 1, generator=random, device="cpu").to(sums.device) * sums[:, -1:]
         tokens = torch.cat((tokens, torch.searchsorted(sums, draws).to(tokens.device)), 1)
     return tokens
 
@@ -63,12 +51,12 @@ def sample_tokens(model: Any, sequences: int, length: int, seed: int) -> Tensor:
     """A causal language model's own text, at temperature 1: `[sequences, length]`, or as long as the model allows."""
     config, embedding = model.config.get_text_config(), model.get_input_embeddings().weight
     length = min(length, getattr(config, "max_position_embeddings", None) or length)
-    random = torch.Generator().manual_seed(seed)
+    random = torch.Generator("cpu").manual_seed(seed)
     start = getattr(config, "bos_token_id", None)
     if isinstance(start, int) and 0 <= start < len(embedding):
-        first = torch.full((sequences, 1), start)
+        first = torch.full((sequences, 1), start, device="cpu")
     else:
-        first = torch.randint(len(embedding), (sequences, 1), generator=random)
+        first = torch.randint(len(embedding), (sequences, 1), generator=random, device="cpu")
     with torch.no_grad(), evaluating(model):
         pieces = first.to(embedding.device).split(_SAMPLED_AT_ONCE)
         return torch.cat([_sample(model, piece, length, random) for piece in pieces])
@@ -87,34 +75,21 @@ def _as_batch(item: object) -> Batch:
     )
 
 
-def _token_pieces(model: Any, batch: Batch) -> Iterator[Batch]:
-    """A batch of a transformers model that takes token ids."""
-    inputs = {"input_ids": batch.args[0], **batch.kwargs} if len(batch.args) == 1 else batch.kwargs
-    ids = inputs.get("input_ids")
-    if not isinstance(ids, Tensor) or ids.dim() not in (1, 2):
-        yield batch
-        return
-    vocabulary = len(model.get_input_embeddings().weight)
-    if ids.is_floating_point() or (
-        ids.numel() and not 0 <= int(ids.long().min()) <= int(ids.long().max()) < vocabulary
-    ):
-        raise ValueError(
-            f"compress: the calibration's token ids must be integers from 0 to {vocabulary - 1}; use the model's "
-            "own tokenizer"
-        )
-    inputs = {**inputs, "input_ids": ids.long()}
-    if ids.dim() == 1:
-        inputs = {key: value[None] if isinstance(value, Tensor) else value for key, value in inputs.items()}
-    sequences, length = inputs["input_ids"].shape
-    if not all(isinstance(value, Tensor) and value.shape[:1] == (sequences,) for value in inputs.values()):
-        yield Batch((), inputs)
-    elif length:
-        step = max(_TOKENS_A_PIECE // length, 1)
-        for first in range(0, sequences, step):
-            yield Batch((), {key: value[first : first + step] for key, value in inputs.items()})
+def _token_batches(model: nn.Module, item: object, longest_row: int) -> Iterator[Batch]:
+    """For a transformers model that takes token ids. Those may also be lists."""
+    leaves = pytree.tree_leaves(item)
+    listed = isinstance(item, list | tuple) and leaves and all(isinstance(leaf, int) for leaf in leaves)
+    batch = _as_batch({"input_ids": item} if listed else item)
+    if len(batch.args) == 1:
+        batch = Batch((), {"input_ids": batch.args[0]})
+    for inputs in as_tensors({key: value for key, value in batch.kwargs.items() if key != "use_cache"}):
+        if isinstance(ids := inputs.get("input_ids"), Tensor) and ids.dim() in (1, 2):
+            yield from (Batch((), piece) for piece in token_pieces(model, inputs, longest_row))
+        else:
+            yield Batch(batch.args, inputs)
 
 
-def read_batches(model: nn.Module, calibration: object, seed: int) -> list[Batch]:
+def read_batches(model: nn.Module, calibration: object, seed: int, longest_row: int) -> list[Batch]:
     """Goes through `calibration` once, and checks it. A language model with none samples its own."""
     if calibration is None:
         if not is_causal_language_model(model):
@@ -132,11 +107,11 @@ def read_batches(model: nn.Module, calibration: object, seed: int) -> list[Batch
     takes_tokens = getattr(model, "main_input_name", None) == "input_ids"
     batches: list[Batch] = []
     for index, item in enumerate(calibration):
-        # A copy, since a loader may reuse its buffers.
-        batch = pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), _as_batch(item))
-        if not all(leaf.isfinite().all() for leaf in _inputs(batch)):
-            raise ValueError(f"compress: input {index} of the calibration is not finite; mend it, or leave it out")
-        batches.extend(_token_pieces(model, batch) if takes_tokens else [batch])
+        for batch in _token_batches(model, item, longest_row) if takes_tokens else [_as_batch(item)]:
+            if not all(leaf.isfinite().all() for leaf in _inputs(batch)):
+                raise ValueError(f"compress: input {index} of the calibration is not finite; mend it, or leave it out")
+            # A copy, since a loader may reuse its buffers.
+            batches.append(pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), batch))
     if not batches:
         raise ValueError("compress: the calibration is empty, but must hold at least one input")
     return batches

@@ -5,10 +5,14 @@ makes up for their errors. This follows Li et al., BRECQ (arXiv:2102.05426), and
 """
 
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from nullskip._compress.blocks import Outputs
 from nullskip._compress.replay import Replay
@@ -19,6 +23,10 @@ _EPOCHS = 8
 _MOST_STEPS = 2048
 _RATE = 0.15
 _HELD_OUT = 8  # one call in so many only judges
+
+
+class NoGradientError(Exception):
+    """A block cannot run backward."""
 
 
 def product(factors: Sequence[Tensor]) -> Tensor:
@@ -40,6 +48,20 @@ def _loss(replay: Replay, weights: Mapping[str, Tensor], index: int, before: Out
     return ((output - goal).square().mean(1) / sizes).mean()
 
 
+def _gradients(loss_of: Callable[[], Tensor], parameters: Sequence[Tensor]) -> Sequence[Tensor | None] | None:
+    """None if the loss depends on none of them."""
+    # A GPU's fused attention sums its gradients in an order that changes from run to run.
+    repeatable = sdpa_kernel(SDPBackend.MATH) if parameters[0].is_cuda else nullcontext()
+    try:
+        with repeatable, torch.enable_grad():
+            loss = loss_of()
+        return torch.autograd.grad(loss, parameters, allow_unused=True) if loss.requires_grad else None
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise NoGradientError(re.split(r"[\n:]|\. ", str(error))[0]) from error
+
+
 def reconstruct(
     replay: Replay,
     start: Mapping[str, Factors],
@@ -52,8 +74,9 @@ def reconstruct(
     usable = [index for index, goal in enumerate(goals) if goal and next(iter(goal.values())).dim()]
     held_out = usable[_HELD_OUT // 2 :: _HELD_OUT] or usable[-1:]
     taught = [index for index in usable if index not in held_out] or usable
-    random = torch.Generator().manual_seed(seed)
-    order = [taught[at] for _ in range(_EPOCHS) for at in torch.randperm(len(taught), generator=random).tolist()]
+    random = torch.Generator("cpu").manual_seed(seed)
+    epochs = (torch.randperm(len(taught), generator=random, device="cpu").tolist() for _ in range(_EPOCHS))
+    order = [taught[at] for epoch in epochs for at in epoch]
     del order[_MOST_STEPS:]
 
     trained = {name: tuple(factor.clone().requires_grad_() for factor in factors) for name, factors in start.items()}
@@ -66,12 +89,12 @@ def reconstruct(
         weights = {name: product(parts) for name, parts in factors.items()}
         return sum(float(_loss(replay, weights, index, before, goals)) for index in held_out)
 
+    def trained_loss(index: int) -> Tensor:
+        return _loss(replay, {name: product(parts) for name, parts in trained.items()}, index, before, goals)
+
     for step, index in enumerate(order):
-        with torch.enable_grad():
-            loss = _loss(replay, {name: product(parts) for name, parts in trained.items()}, index, before, goals)
-        if not loss.requires_grad:
+        if (gradients := _gradients(partial(trained_loss, index), parameters)) is None:
             continue
-        gradients = torch.autograd.grad(loss, parameters, allow_unused=True)
         share = min((step + 1) / (1 + len(order) / 16), (1 + math.cos(math.pi * step / len(order))) / 2)
         for group, gradient, mask, rate in zip(optimizer.param_groups, gradients, masks, rates, strict=True):
             group["params"][0].grad = None if gradient is None else (mask * gradient).contiguous()

@@ -11,11 +11,13 @@ import torch
 from torch import nn
 
 from nullskip._compress.blocks import Block, Chain, Outputs, find_blocks, find_chains
-from nullskip._compress.calibration import Batch, evaluating, read_batches
+from nullskip._compress.calibration import Batch, read_batches
 from nullskip._compress.recipe import Recipe, Result
 from nullskip._compress.replay import Replay
 from nullskip._compress.selection import find_obstacles
+from nullskip._compress.settings import replayable
 from nullskip._compress.solve import dense_weight, solve_block, without_calibration
+from nullskip._compress.tokens import LONGEST_ROW
 from nullskip._layers import Filter, Layer, find_layers
 from nullskip._progress import progress_bar
 from nullskip._report import Report
@@ -93,6 +95,7 @@ def run(
     finished: Mapping[str, Result] = MappingProxyType({}),
     keep: Callable[[list[Result]], None] | None = None,
     progress: Callable[[float, str], None] | None = None,
+    longest_row: int = LONGEST_ROW,
 ) -> Report:
     """`compress`. `keep` gets each block as it is solved, and a later run that has those in `finished` skips them."""
     check_model("compress", model, wanted)
@@ -107,8 +110,8 @@ def run(
             for layer in chosen:
                 state.uncalibrated(layer)
         elif chosen:
-            with evaluating(model), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
-                batches = read_batches(model, calibration, recipe.seed)
+            with replayable(model):
+                batches = read_batches(model, calibration, recipe.seed, longest_row)
                 for chain in find_chains(model, find_blocks(model, chosen), batches[0]):
                     state.calibrated(chain, batches)
         results = state.results

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from nullskip._compress.blocks import Outputs
 from nullskip._compress.recipe import Recipe, Result
-from nullskip._compress.reconstruct import Factors, reconstruct
+from nullskip._compress.reconstruct import Factors, NoGradientError, reconstruct
 from nullskip._compress.replay import Inputs, Replay, Weights
 from nullskip._format import type_name
 from nullskip._layers import Layer
@@ -88,7 +88,12 @@ def solve_block(
     for name, weight in dense.items():
         factors[name] = _solve(recipe, weight, inputs[name])
         progress(solving * sum(dense[done].numel() for done in factors) / sum(map(Tensor.numel, dense.values())))
+    remark = ""
     if goals is not None:
-        factors = reconstruct(replay, factors, before, goals, recipe.seed, lambda done: progress((1 + done) / 2))
+        try:
+            factors = reconstruct(replay, factors, before, goals, recipe.seed, lambda done: progress((1 + done) / 2))
+        except NoGradientError as error:
+            remark = f"not reconstructed, since its block cannot run backward ({error})"
     layers = replay.block.layers
-    return [_finish(recipe, layer, dense[layer.name], factors[layer.name], inputs[layer.name]) for layer in layers]
+    results = (_finish(recipe, layer, dense[layer.name], factors[layer.name], inputs[layer.name]) for layer in layers)
+    return [result._replace(note="; ".join(filter(None, (result.note, remark)))) for result in results]

@@ -98,7 +98,15 @@ def _solve(model: TextModel, recipe: Recipe, windows: Tensor, journal: Journal) 
     inputs = ("input_ids", "decoder_input_ids") if model.module.config.is_encoder_decoder else ("input_ids",)
     calibration = dict.fromkeys(inputs, windows) if len(windows) else None
     with timed_progress("Compressing") as progress:
-        report = run(model.module, recipe, calibration, finished=finished, keep=journal.keep, progress=progress)
+        report = run(
+            model.module,
+            recipe,
+            calibration,
+            finished=finished,
+            keep=journal.keep,
+            progress=progress,
+            longest_row=windows.shape[1],
+        )
     if not any(row.pattern for row in report):
         reason = next((f"; {row.name} stays dense, since {row.note}" for row in report), "")
         raise UsageError(f"{model.name!r} has no linear layer that can be compressed{reason}")

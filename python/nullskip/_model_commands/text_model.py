@@ -100,5 +100,9 @@ def open_model(name: str, device: torch.device, dtype: torch.dtype | None) -> Te
     module = load_module(source, device, dtype)
     if module.main_input_name != "input_ids":
         raise UsageError(f"{name!r} takes {module.main_input_name}, not text; use nullskip.compress() in Python")
+    try:
+        module.get_input_embeddings()
+    except NotImplementedError:  # as in a model of two towers
+        raise UsageError(f"{name!r} takes more than text; use nullskip.compress() in Python") from None
     folder = Path(cached_file(source, "config.json", local_files_only=True)).parent
     return TextModel(name, folder, module, _tokenizer(source, local))
