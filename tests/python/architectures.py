@@ -26,6 +26,12 @@ def build(name, device, **changes):
     return model_class(model_class.config_class(**{**MODELS[name][1], **changes})).to(device).eval()
 
 
+def deep(name, device):
+    """With two blocks, and weights large enough that they matter."""
+    depth = next(key for key in MODELS[name][1] if "layer" in key)
+    return build(name, device, **{depth: 2, "initializer_range": 0.2})
+
+
 def inputs(name, device, dtype=torch.float32):
     if name == "vit":
         return {"pixel_values": torch.randn(2, 3, 16, 16, device=device, dtype=dtype)}

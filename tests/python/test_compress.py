@@ -117,6 +117,26 @@ def test_it_quantizes_in_the_same_pass(device, dtype, pattern, options):
     assert distance(model, dense) < distance(compressed(dense, pattern, 0.5, **common)[0], dense) + 0.05
 
 
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn])
+@pytest.mark.parametrize("calls", [["0 1"], ["0", "1"]])
+def test_the_error_and_the_next_block_see_the_quantizing_of_x(device, dtype, calls):
+    dense = nn.Sequential(*(nn.Sequential(nn.Linear(64, 64), nn.Tanh()) for _ in range(2))).to(device)
+    x = torch.randn(1024, 64, device=device)
+    x[:, 0] *= 3000  # which leaves few codes for the other inputs
+    dense[0][0].weight.data[:, 0] /= 3000
+    model, rows = copy.deepcopy(dense), {}
+    for blocks in calls:
+        options = {"dtype": dtype, "activations": dtype, "filter": lambda name, _, blocks=blocks: name[0] in blocks}
+        report = ns.compress(model, "2:4", method="wanda", calibration=x, **options)
+        rows |= {row.name: row for row in report if row.error}
+    with torch.no_grad():
+        for index in range(2):
+            layer, original = model[index][0], dense[index][0]
+            error = (layer(x) - original(x)).norm() / (x @ original.weight.T).norm()
+            assert rows[f"{index}.0.weight"].error == pytest.approx(float(error), rel=2e-3)
+            x = model[index](x)
+
+
 def test_a_seed_repeats_it_and_the_random_state_and_modes_stay(device):
     dense = stack(device).train()
     dense[0].up.requires_grad_(False)
@@ -213,9 +233,26 @@ def test_dead_inputs_few_tokens_and_unused_layers_are_reported(device):
     model, report = compressed(dense, "2:4", calibration=batches(1, 40))
     assert "damped" not in report.layers[0].note
     assert "of its 48 inputs are dead and 40 calibration tokens are too few for 48 inputs" in report.layers[1].note
-    assert "no calibration token reached it" in report.layers[4].note
-    assert_same(model[1].unused.weight.to_dense(), ns.prune(dense[1].unused.weight, "2:4"))
-    assert distance(model, dense) < distance(compressed(dense, "2:4", method="magnitude")[0], dense)
+    plain, plain_report = compressed(dense, "2:4", method="magnitude")
+    assert all("no calibration token reached it" in each.layers[4].note for each in (report, plain_report))
+    assert report.layers[4].pattern is None
+    assert_same(model[1].unused.weight, dense[1].unused.weight)
+    assert_same(plain[1].unused.weight.to_dense(), ns.prune(dense[1].unused.weight, "2:4"))
+    assert distance(model, dense) < distance(plain, dense)
+
+
+class Branching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.always, self.long, self.never = stack(), stack(), stack()
+
+    def forward(self, x):
+        return self.long(self.always(x)) if len(x) > 64 else self.always(x)
+
+
+def test_a_branch_that_only_a_later_input_takes_is_calibrated(device):
+    _, report = compressed(Branching().to(device), "2:4", calibration=batches(2) + batches(1, 128))
+    assert [(row.pattern, row.error is not None) for row in report] == [("2:4", True)] * 8 + [(None, False)] * 4
 
 
 def test_an_interrupted_run_is_undone_and_resumes_to_the_same_bits(device):
@@ -248,6 +285,7 @@ def test_an_interrupted_run_is_undone_and_resumes_to_the_same_bits(device):
         ({"method": "obs"}, ValueError, "the method is 'obs', but must be 'auto', 'magnitude'"),
         ({"pattern": "double", "sparsity": 0.5, "method": "wanda"}, ValueError, "the method .* 'auto' or 'admm'"),
         ({"activations": torch.int8}, ValueError, ".*activations"),
+        ({"device": "meta"}, ValueError, "the device is 'meta', but must be cpu or cuda"),
         ({"seed": -1}, ValueError, "the seed is -1"),
         ({"seed": 0.5}, TypeError, "the seed is 0.5"),
         ({"calibration": None}, ValueError, "a Sequential cannot sample its own inputs"),

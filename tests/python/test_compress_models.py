@@ -13,17 +13,12 @@ import transformers
 from safetensors.torch import load_file
 
 import nullskip as ns
-from architectures import MODELS, SIZES, TOKENS, build, inputs
-from front_end import assert_same
-from nullskip._compress import sample_tokens
+from architectures import MODELS, SIZES, TOKENS, build, deep, inputs
+from front_end import assert_near, assert_same
+from nullskip._compress import sample_tokens, solve
 from nullskip._compress.calibration import read_batches
+from nullskip._compress.reconstruct import reconstruct
 from nullskip._compress.tokens import LONGEST_ROW
-
-
-def deep(name, device):
-    """With two blocks, and weights large enough that they matter."""
-    depth = next(key for key in MODELS[name][1] if "layer" in key)
-    return build(name, device, **{depth: 2, "initializer_range": 0.2})
 
 
 def causal(kind, device="cpu", **changes):
@@ -155,11 +150,51 @@ def assert_reconstructed(report):
 
 
 @pytest.mark.parametrize(("kind", "changes"), [("rwkv", {}), ("recurrent_gemma", {"num_hidden_layers": 3})])
-def test_a_recurrent_model_is_reconstructed(device, kind, changes):
-    model = causal(kind, device, **changes)
+def test_a_recurrent_model_is_reconstructed(kind, changes):
+    model = causal(kind, **changes)
     calibration = [{"input_ids": torch.randint(64, (2, 6)), "use_cache": True} for _ in range(2)]
     assert_reconstructed(ns.compress(model, "2:4", calibration=calibration))
     assert model.config.use_cache
+
+
+def test_a_weight_on_the_left_of_its_product_is_calibrated():
+    report = ns.compress(
+        causal("mamba", time_step_rank=8), "2:4", method="wanda", calibration=torch.randint(64, (2, 8))
+    )
+    assert [0 < row.error < 1 for row in report if "dt_proj" in row.name] == [True] * 2
+
+
+SHARING_KEYS = {
+    "num_hidden_layers": 4,
+    "num_kv_shared_layers": 2,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "head_dim": 16,
+    "vocab_size_per_layer_input": 64,
+    "hidden_size_per_layer_input": 8,
+}
+GEMMAS = {
+    "gemma3n_text": {**SHARING_KEYS, "laurel_rank": 8, "activation_sparsity_pattern": [0.0] * 4},
+    "gemma4_text": {**SHARING_KEYS, "global_head_dim": 16},
+}
+
+
+@pytest.mark.parametrize("kind", GEMMAS)
+def test_blocks_that_share_keys_get_the_compressed_ones_and_aim_with_the_dense_ones(device, kind, monkeypatch):
+    dense, ids = causal(kind, device, **GEMMAS[kind]), torch.randint(3, 64, (2, 12), device=device)
+    model, seen, expected = copy.deepcopy(dense), [], []
+
+    def spy(replay, start, before, goals, *others):
+        result = reconstruct(replay, start, before, goals, *others)
+        seen.extend([replay.outputs(replay.dense, before)[0][0], goals[0][0]])
+        return result
+
+    monkeypatch.setattr(solve, "reconstruct", spy)
+    assert_reconstructed(ns.compress(model, "2:4", calibration=ids, filter=lambda name, _: ".layers." in name))
+    model.model.layers[-1] = dense.model.layers[-1]
+    with torch.no_grad(), dense.model.layers[-1].register_forward_hook(lambda *call: expected.append(call[-1])):
+        model(ids), dense(ids)
+    assert_near(seen[-2], expected[0])
+    assert_near(seen[-1], expected[1])
 
 
 def test_flash_attention_is_set_aside_and_put_back(device):

@@ -3,9 +3,13 @@
 A block is an entry of the outermost list of like modules, as a transformer's layers are. A linear layer outside any
 such list is a block of its own. Blocks that hand their output straight to the next form a chain. One pass of the model
 records a whole chain: each call is its constants, such as masks, and links to the outputs of the block before.
+
+Blocks may also hand on tensors in a `UserDict` that all are given, as Gemma 4 does its keys and values. What that holds
+counts among each block's arguments, and again among its outputs.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import UserDict
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from itertools import chain
@@ -17,7 +21,7 @@ from torch.utils import _pytree as pytree
 
 from nullskip._compress.calibration import Batch
 from nullskip._compress.watch import Watch
-from nullskip._layers import Layer
+from nullskip._layers import Layer, _memory
 
 
 @dataclass(eq=False)
@@ -35,6 +39,22 @@ class Link(NamedTuple):
 
 
 Outputs = list[dict[int, Tensor]]  # for each call, its float tensors by their place among the leaves
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class _Shared(NamedTuple):
+    """A `UserDict`, in a form that pytree looks into."""
+
+    kind: type[UserDict[Any, Any]]
+    content: dict[Any, Any]
+
+
+def _is_shared(node: object) -> bool:
+    return isinstance(node, _Shared)
+
+
+def _opened(arguments: Any) -> Any:
+    return pytree.tree_map_only(UserDict, lambda shared: _Shared(type(shared), dict(shared)), arguments)
 
 
 @dataclass
@@ -43,11 +63,19 @@ class Call:
     structure: pytree.TreeSpec
     real_tokens: Tensor | None
 
-    def arguments(self, before: Outputs) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """Floats come as float32 copies, which the block is free to overwrite."""
-        values = (before[leaf.call][leaf.leaf] if isinstance(leaf, Link) else leaf for leaf in self.leaves)
-        leaves = [value.to(torch.float32, copy=True) if _is_float(value) else value for value in values]
-        args, kwargs = pytree.tree_unflatten(leaves, self.structure)
+    def arguments(self, before: Outputs, device: torch.device | None) -> Arguments:
+        """Floats come as float32 copies, which the block is free to overwrite. With no `device`, nothing is moved."""
+
+        def placed(leaf: Any) -> Any:
+            value = before[leaf.call][leaf.leaf] if isinstance(leaf, Link) else leaf
+            if _is_float(value):
+                return value.to(device=device, dtype=torch.float32, copy=True)
+            if isinstance(value, torch.device):
+                return device or value
+            return value.to(device=device) if isinstance(value, Tensor) else value
+
+        opened = pytree.tree_unflatten(list(map(placed, self.leaves)), self.structure)
+        args, kwargs = pytree.tree_map_only(_Shared, lambda node: node.kind(node.content), opened, is_leaf=_is_shared)
         return args, kwargs
 
     def rows(self, x: Tensor) -> Tensor:
@@ -62,8 +90,19 @@ def _is_float(value: object) -> bool:
     return isinstance(value, Tensor) and value.is_floating_point()
 
 
-def floats(output: object) -> dict[int, Tensor]:
-    return {place: leaf for place, leaf in enumerate(pytree.tree_leaves(output)) if _is_float(leaf)}
+def _identity(tensor: Tensor) -> Hashable:
+    """Equal for a tensor and a view of all of it, until either is written to."""
+    if tensor.is_nested or tensor.layout != torch.strided:
+        return id(tensor), tensor._version
+    return _memory(tensor), tensor.shape, tensor.stride(), tensor.dtype, tensor._version
+
+
+def floats(output: object, arguments: Arguments) -> dict[int, Tensor]:
+    """What a call has put out. The tensors that it leaves in a `UserDict` come last, with places below zero."""
+    shared = [dict(leaf) for leaf in pytree.tree_leaves(arguments) if isinstance(leaf, UserDict)]
+    leaves = dict(enumerate(pytree.tree_leaves(output)))
+    leaves |= {~place: leaf for place, leaf in enumerate(pytree.tree_leaves(shared))}
+    return {place: leaf for place, leaf in leaves.items() if _is_float(leaf)}
 
 
 def _is_stack(module: nn.Module) -> bool:
@@ -106,16 +145,18 @@ class _Recorder:
         self._before = dict(zip(blocks[1:], blocks, strict=False))
         self._real_tokens: Tensor | None = None
         self._latest: Block | None = None
-        # Both go by a tensor's identity and version, and hold it so that no other takes its id.
-        self._outputs: dict[tuple[int, int], tuple[Tensor, Link]] = {}
-        self._constants: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
+        # Both go by a tensor's identity, and hold it so that no other takes its memory.
+        self._outputs: dict[Hashable, tuple[Tensor, Link]] = {}
+        self._constants: dict[Hashable, tuple[Tensor, Tensor]] = {}
 
     def _leaf(self, block: Block, leaf: Any) -> Any:
-        if any(base.__module__ == "transformers.cache_utils" for base in type(leaf).__mro__):
+        if any(
+            (base.__module__, base.__name__) == ("transformers.cache_utils", "Cache") for base in type(leaf).__mro__
+        ):
             return None  # a second run of the call would find the keys of the first
         if not isinstance(leaf, Tensor) or leaf.is_inference():
             return leaf
-        key = id(leaf), leaf._version
+        key = _identity(leaf)
         if key in self._outputs and (not self._keeping or self._before.get(block) is self._latest):
             return self._outputs[key][1]
         if not self._keeping:
@@ -125,14 +166,15 @@ class _Recorder:
         return self._constants[key][1]
 
     def enter(self, block: Block, args: Any, kwargs: Any) -> None:
-        leaves, structure = pytree.tree_flatten((args, kwargs))
+        leaves, structure = pytree.tree_flatten(_opened((args, kwargs)))
         call = Call([self._leaf(block, leaf) for leaf in leaves], structure, self._real_tokens)
         self.calls[block].append(call)
-        self.order.append((block, self._latest if any(isinstance(leaf, Link) for leaf in call.leaves) else None))
+        follows = any(isinstance(leaf, Link) and leaf.leaf >= 0 for leaf in call.leaves)
+        self.order.append((block, self._latest if follows else None))
 
-    def leave(self, block: Block, output: object) -> None:
+    def leave(self, block: Block, outputs: dict[int, Tensor]) -> None:
         call, self._latest = len(self.calls[block]) - 1, block
-        self._outputs = {(id(leaf), leaf._version): (leaf, Link(call, at)) for at, leaf in floats(output).items()}
+        self._outputs = {_identity(leaf): (leaf, Link(call, at)) for at, leaf in outputs.items()}
 
     def run(self, model: nn.Module, batches: Sequence[Batch], last: Block | None, tick: Callable[[], None]) -> None:
         """Each pass ends once `last` has its arguments."""
@@ -146,15 +188,15 @@ class _Recorder:
 
             return hook
 
-        def leaving(block: Block) -> Callable[[nn.Module, Any, Any], None]:
-            return lambda _module, _args, output: self.leave(block, output)
+        def leaving(block: Block) -> Callable[[nn.Module, Any, Any, Any], None]:
+            return lambda _module, args, kwargs, output: self.leave(block, floats(output, (args, kwargs)))
 
         with ExitStack() as hooks:
             for block in self.calls:
                 hooks.enter_context(
                     block.module.register_forward_pre_hook(entering(block), prepend=True, with_kwargs=True)
                 )
-                hooks.enter_context(block.module.register_forward_hook(leaving(block)))
+                hooks.enter_context(block.module.register_forward_hook(leaving(block), with_kwargs=True))
             for batch in batches:
                 args, kwargs = pytree.tree_map_only(Tensor, lambda tensor: tensor.to(device, copy=True), batch)
                 self._real_tokens, self._latest, self._outputs, self._constants = batch.real_tokens, None, {}, {}
@@ -166,6 +208,7 @@ class _Recorder:
 class Chain(NamedTuple):
     blocks: list[Block]
     ends_once: bool  # whether a pass calls its last block just once
+    reached: bool  # whether any pass calls it
 
     def record(self, model: nn.Module, batches: Sequence[Batch], tick: Callable[[], None]) -> dict[Block, list[Call]]:
         recorder = _Recorder(self.blocks, keeping=True)
@@ -173,16 +216,20 @@ class Chain(NamedTuple):
         return recorder.calls
 
 
-def find_chains(model: nn.Module, blocks: Sequence[Block], batch: Batch) -> Iterator[Chain]:
-    """In the order in which `batch` reaches them. Blocks that it does not reach come last."""
-    recorder = _Recorder(blocks, keeping=False)
-    recorder.run(model, [batch], None, lambda: None)
+def find_chains(model: nn.Module, blocks: Sequence[Block], batches: Sequence[Batch]) -> Iterator[Chain]:
+    """In the order in which the first batch reaches them, and then the others. Blocks that none reaches come last."""
+    first = _Recorder(blocks, keeping=False)
+    first.run(model, batches[:1], None, lambda: None)
+    later = _Recorder([block for block in blocks if not first.calls[block]], keeping=False)
+    if later.calls:
+        later.run(model, batches[1:], None, lambda: None)
     sources: dict[Block, Block | None] = {}
-    for block, source in (*recorder.order, *((block, None) for block in blocks)):
+    for block, source in (*first.order, *later.order, *((block, None) for block in blocks)):
         sources.setdefault(block, source)
     chains: list[list[Block]] = []
     for block, source in sources.items():
         if not chains or source is not chains[-1][-1]:
             chains.append([])
         chains[-1].append(block)
-    return (Chain(members, len(recorder.calls[members[-1]]) == 1) for members in chains)
+    for members in chains:
+        yield Chain(members, len(first.calls[members[-1]]) == 1, later.calls.get(members[0]) != [])

@@ -41,6 +41,6 @@ class Recipe(NamedTuple):
 
 class Result(NamedTuple):
     name: str  # the weight's key in the state dict
-    weight: SparseWeight  # [out, in]
+    weight: SparseWeight | None  # [out, in], or None if it stays dense
     error: float | None  # of its outputs on the calibration inputs, relative by norm
     note: str

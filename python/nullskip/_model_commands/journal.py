@@ -44,7 +44,7 @@ def fingerprint(settings: object, tensors: Mapping[str, Tensor]) -> str:
 def _results(state: dict[str, Tensor]) -> list[Result]:
     results = []
     for name, (error, note) in json.loads(bytes(state[_RECORDS].tolist())).items():
-        if not isinstance(weight := state[name], SparseWeight):
+        if not isinstance(weight := state.get(name), SparseWeight | None):
             raise TypeError(f"{name} is not packed")
         results.append(Result(name, weight, error, note))
     return results
@@ -80,7 +80,7 @@ class Journal:
     def keep(self, block: list[Result]) -> None:
         if self._folder is not None:
             records = json.dumps({result.name: (result.error, result.note) for result in block}).encode()
-            state: dict[str, Tensor] = {result.name: result.weight for result in block}
+            state: dict[str, Tensor] = {each.name: each.weight for each in block if each.weight is not None}
             state[_RECORDS] = torch.tensor(list(records), dtype=torch.uint8)
             save(state, self._folder / f"block-{fingerprint(block[0].name, {})[:16]}.safetensors", overwrite=True)
 
