@@ -18,10 +18,11 @@ from nullskip._model_commands.speed import Timing
 from nullskip._model_commands.text import read_text
 from nullskip._model_commands.text_model import TextModel
 from nullskip._model_commands.token_plan import Plan
-from text_models import Command, quick_and_offline, save_model, tokenizer, transformers, write_text
+from text_models import GROUPED, SIZES, Command, hub, quick_and_offline, save_model, tokenizer, transformers, write_text
 
 USUAL = ("compress", "--device=cpu", "--pattern=2:4", "--tokens=128", "--context=32", "--output=out")
 JOURNAL = Path("out.journal")
+run_module = sys.modules["nullskip._compress.run"]  # whose name the package gives to a function
 
 
 @pytest.fixture
@@ -311,6 +312,85 @@ def test_the_checkpoint_outlives_a_lack_of_memory_to_measure_it(compress, monkey
     assert "is saved, but cannot be measured beside the dense model: no room for both" in err
     assert "21 of 22 layers are packed" in out
     assert len(packed_weights()) == 21
+
+
+def test_a_model_that_runs_out_of_memory_goes_on_from_the_host(compress, device, monkeypatch):
+    usual = "model", f"--device={device}", "--method=wanda", "--calibration=text"
+    whole = compress.json(*usual, "-o", "whole")
+    solve_block, places = run_module.solve_block, []
+
+    def short_once(recipe, replay, *others):
+        weight = next(replay.block.module.parameters())
+        places.append((replay.block.name[-1], weight.device.type, next(iter(replay.dense.values())).device.type))
+        if len(places) == 2:
+            raise torch.OutOfMemoryError
+        return solve_block(recipe, replay, *others)
+
+    monkeypatch.setattr(run_module, "solve_block", short_once)
+    out, err = compress(*usual, "--json")
+    assert re.search(r"stays on the host.*Resuming: 7 layers", err, re.DOTALL)
+    assert places == [("0", device, device), ("1", device, device), ("1", "cpu", device), ("2", "cpu", device)]
+    assert json.loads(out)["quality"]["kl_divergence"] == pytest.approx(whole["quality"]["kl_divergence"], rel=0.1)
+    assert not JOURNAL.exists()
+
+
+def test_a_model_that_does_not_fit_samples_on_the_host(compress, cuda, monkeypatch):
+    open_model = command.open_model
+
+    def only_on_the_host(name, device, dtype):
+        if device.type == "cuda":
+            raise torch.OutOfMemoryError
+        return open_model(name, device, dtype)
+
+    monkeypatch.setattr(command, "open_model", only_on_the_host)
+    report = compress.json("model", f"--device={cuda}", "--dtype=float16")
+    assert [0 < row["error"] < 1 for row in report["layers"] if row["pattern"]] == [True] * 21
+    assert report["quality"]["kl_divergence"] > 0
+
+
+def test_the_advice_when_even_one_block_does_not_fit(compress, monkeypatch):
+    def run_out(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(run_module, "solve_block", run_out)
+    assert "it must hold one block in float32" in compress("model", "--calibration=text", status=2).err
+    assert names() == ["model", "text"]
+
+
+def test_a_vision_tower_stays_dense_and_the_processor_comes_along(compress, monkeypatch):
+    text, vision = {**SIZES, **GROUPED}, {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.LlavaConfig(
+        text_config=text | {"model_type": "llama"},
+        vision_config=vision | {"model_type": "clip_vision_model", "intermediate_size": 16, "image_size": 32},
+    )
+    transformers.LlavaForConditionalGeneration(config).save_pretrained("both")
+    transformers.LlavaProcessor(transformers.CLIPImageProcessor(), tokenizer(), patch_size=32).save_pretrained("both")
+    usual = "both", "--method=wanda", "--calibration=text"
+    interrupt(compress, *usual, blocks=5)
+    out, err = compress(*usual, "--json")
+    assert "Resuming: 23 layers" in err
+    rows = json.loads(out)["layers"][:-1]
+    assert [row["pattern"] for row in rows] == [None] * 14 + ["2:4"] * 21
+    assert all("no calibration token reached it" in row["note"] for row in rows[:14])
+    assert transformers.AutoProcessor.from_pretrained("out").patch_size == 32
+
+
+def test_a_model_of_the_hub_fetches_its_other_files(monkeypatch):
+    asked = []
+    monkeypatch.setattr(hub, "snapshot_download", lambda name, **options: asked.append((name, options)))
+    for remote in (False, True):
+        TextModel("a/b", Path("snapshots/1234"), None, None, remote).fetch_companions()
+    ((name, options),) = asked
+    assert (name, options["revision"]) == ("a/b", "1234")
+    files = ["processor_config.json", "LICENSE", "pytorch_model.bin", "onnx/config.json"]
+    wanted = {key: value for key, value in options.items() if key.endswith("patterns")}
+    assert list(hub.utils.filter_repo_objects(files, **wanted)) == files[:2]
+
+
+def test_a_model_of_two_towers_is_refused(compress):
+    tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    transformers.CLIPModel(transformers.CLIPConfig(text_config=tower, vision_config=tower)).save_pretrained("clip")
+    assert "takes more than text" in compress.refusal("clip")
 
 
 def test_calibration_beats_magnitude_on_a_pretrained_model(compress):

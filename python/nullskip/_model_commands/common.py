@@ -23,12 +23,13 @@ def several_tokens(text: str) -> int:
     return count
 
 
-def add_options(parser: argparse.ArgumentParser, name: str, command: Command) -> None:
+def add_options(parser: argparse.ArgumentParser, name: str, command: Command, on_gpu: str) -> None:
+    """`on_gpu` says what a GPU must hold, and how to need less."""
     _options.add_common(parser)
-    parser.set_defaults(run=lambda options: _run(name, command, options))
+    parser.set_defaults(run=lambda options: _run(name, command, on_gpu, options))
 
 
-def _run(name: str, command: Command, options: argparse.Namespace) -> int:
+def _run(name: str, command: Command, on_gpu: str, options: argparse.Namespace) -> int:
     _terminal.require("transformers", "models", f"nullskip {name}")
     from huggingface_hub.utils.tqdm import are_progress_bars_disabled, enable_progress_bars
     from transformers import logging
@@ -45,8 +46,12 @@ def _run(name: str, command: Command, options: argparse.Namespace) -> int:
         raise
     except (ValueError, OSError) as error:
         raise UsageError(first_line(error)) from error
-    except (MemoryError, torch.OutOfMemoryError) as error:
-        raise UsageError("out of memory; lower --context or --tokens, or choose another --device") from error
+    except torch.OutOfMemoryError as error:
+        raise UsageError(f"the GPU is out of memory; it must hold {on_gpu}, or add --device cpu") from error
+    except MemoryError as error:
+        raise UsageError(
+            "the host is out of memory; it must hold the whole model, which a 16-bit --x-dtype keeps small"
+        ) from error
 
 
 def plain(value: Any) -> Any:

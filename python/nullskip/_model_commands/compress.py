@@ -3,6 +3,7 @@
 import argparse
 import gc
 import os
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,7 +15,8 @@ from torch import Tensor
 import nullskip as ns
 from nullskip._checkpoint import check_destination, save_folder
 from nullskip._checkpoint._atomic import is_single_file
-from nullskip._checkpoint._entry import as_path
+from nullskip._checkpoint._companions import copy_companions
+from nullskip._checkpoint._entry import CPU, as_path
 from nullskip._compress import Recipe, run
 from nullskip._model_commands import common, token_plan
 from nullskip._model_commands.journal import Journal, fingerprint, open_journal
@@ -57,7 +59,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     )
     add("--seed", type=int, default=0, metavar="NUMBER", help="(default: %(default)s)")
     add("--overwrite", action="store_true", help="replace the checkpoint in DIR, and another run's journal")
-    common.add_options(parser, "compress", _run)
+    common.add_options(
+        parser, "compress", _run, "one block in float32 with its activations, so lower --tokens or --context"
+    )
 
 
 def _recipe(options: argparse.Namespace) -> Recipe:
@@ -92,7 +96,7 @@ def _identity(model: TextModel, recipe: Recipe, plan: Plan, windows: Tensor | No
     }
 
 
-def _solve(model: TextModel, recipe: Recipe, windows: Tensor, journal: Journal) -> Report:
+def _solve(model: TextModel, recipe: Recipe, windows: Tensor, journal: Journal, device: torch.device | None) -> Report:
     if finished := journal.finished():
         tell(f"Resuming: {len(finished)} layers are finished already.")
     inputs = ("input_ids", "decoder_input_ids") if model.module.config.is_encoder_decoder else ("input_ids",)
@@ -106,6 +110,7 @@ def _solve(model: TextModel, recipe: Recipe, windows: Tensor, journal: Journal) 
             keep=journal.keep,
             progress=progress,
             longest_row=windows.shape[1],
+            device=device,
         )
     if not any(row.pattern for row in report):
         reason = next((f"; {row.name} stays dense, since {row.note}" for row in report), "")
@@ -114,7 +119,8 @@ def _solve(model: TextModel, recipe: Recipe, windows: Tensor, journal: Journal) 
 
 
 def _save(model: TextModel, output: Path, overwrite: bool) -> None:
-    def add_tokenizer(folder: Path) -> None:
+    def add_companions(folder: Path) -> None:
+        copy_companions(model.folder, folder)
         if model.tokenizer is not None:
             model.tokenizer.save_pretrained(folder)
 
@@ -122,19 +128,20 @@ def _save(model: TextModel, output: Path, overwrite: bool) -> None:
         return {(file.name, file.lstat().st_ino) for file in output.glob("[!.]*")}
 
     before = visible_files()
-    save_folder(model.module, output, overwrite, add_tokenizer)
+    save_folder(model.module, output, overwrite, add_companions)
     if kept := sorted(name for name, _ in before & visible_files()):
         tell(f"These were in the output folder before, and stay: {', '.join(kept)}")
 
 
-def _compress(options: argparse.Namespace, device: torch.device) -> tuple[Outcome, Path, Tensor]:
+def _compress(options: argparse.Namespace, device: torch.device, on_host: bool) -> tuple[Outcome, Path, Tensor]:
     """Writes the output. It also gives the dense model's folder, and the windows that were held out."""
     recipe, output = _recipe(options), _destination(options)
     text = None if options.calibration is None else read_text("--calibration", options.calibration)
     x_dtype = options.x_dtype or (options.dtype if options.dtype in _options.FLOATS else None)
-    model = open_model(options.model, device, getattr(torch, x_dtype) if x_dtype else None)
+    model = open_model(options.model, CPU if on_host else device, getattr(torch, x_dtype) if x_dtype else None)
     if model.packed:
         raise UsageError(f"{model.name!r} is compressed already; give the dense model")
+    model.fetch_companions()
     dtype, dense_nbytes = model.module.dtype, model_bytes(model.module)
     running = running_type(options.x_dtype, device) or dtype
 
@@ -156,13 +163,23 @@ def _compress(options: argparse.Namespace, device: torch.device) -> tuple[Outcom
         calibration, held_out = plan.split(windows)
         if len(calibration) < plan.calibrating:
             tell(f"The text is short: {calibration.numel():,} tokens calibrate, not {options.tokens:,}.")
-        report = _solve(model, recipe, calibration, journal)
+        report = _solve(model, recipe, calibration, journal, device if on_host else None)
         _save(model, output, options.overwrite)
 
     sizes = dense_nbytes, model_bytes(model.module)
     tokens = source, text, calibration.numel(), windows.shape[1]
     outcome = Outcome(model.name, options.output, recipe, dtype, running, *tokens, report, *sizes)
     return outcome, model.folder, held_out
+
+
+def _compress_where_it_fits(options: argparse.Namespace, device: torch.device) -> tuple[Outcome, Path, Tensor]:
+    """The second try finds what the first has finished in the journal."""
+    with suppress(torch.OutOfMemoryError):
+        return _compress(options, device, on_host=False)
+    tell("The GPU has no room for the whole model, so that stays on the host, and the GPU takes one block at a time.")
+    gc.collect()
+    torch.cuda.empty_cache()
+    return _compress(options, device, on_host=True)
 
 
 def _measured(outcome: Outcome, dense_folder: Path, windows: Tensor, device: torch.device) -> Outcome:
@@ -178,7 +195,7 @@ def _measured(outcome: Outcome, dense_folder: Path, windows: Tensor, device: tor
 
 
 def _run(options: argparse.Namespace, device: torch.device) -> int:
-    outcome, dense_folder, held_out = _compress(options, device)
+    outcome, dense_folder, held_out = _compress_where_it_fits(options, device)
     tell(f"Saved {options.output}")
     gc.collect()  # A fused module refers to itself.
     outcome = _measured(outcome, dense_folder, held_out, device)

@@ -26,7 +26,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--context", type=common.several_tokens, metavar="COUNT", help=contexts)
     types = f"to run in: {', '.join(_options.FLOATS)} (default: float32 on a CPU, the model's own on a GPU)"
     add("--x-dtype", choices=_options.FLOATS, metavar="TYPE", help=types)
-    common.add_options(parser, "eval", _run)
+    common.add_options(parser, "eval", _run, "the whole model and that of --dense, so lower --context if those fit")
 
 
 def _check_alike(model: TextModel, dense: TextModel) -> None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from nullskip._checkpoint import load_model
+from nullskip._checkpoint._companions import PATTERNS
 from nullskip._compress.calibration import is_causal_language_model
 from nullskip._model_commands.text import Text
 from nullskip._weight import SparseWeight
@@ -23,6 +24,7 @@ class TextModel:
     folder: Path  # for a model of the Hub, its files in the cache
     module: Any
     tokenizer: Any  # None if it has none
+    remote: bool = False  # whether it is from the Hub, and that can be reached
 
     @property
     def causal(self) -> bool:
@@ -56,6 +58,15 @@ class TextModel:
                 "the model its own tokenizer"
             )
         return ids
+
+    def fetch_companions(self) -> None:
+        """Loading a model of the Hub downloads only the files that it reads, and not a processor's, say."""
+        from huggingface_hub import snapshot_download
+
+        if self.remote:
+            snapshot_download(
+                self.name, revision=self.folder.name, allow_patterns=list(PATTERNS), ignore_patterns="*/*"
+            )
 
     def in_type(self, dtype: torch.dtype) -> "TextModel":
         """Itself, or a copy that is read again from its files, so that no value is rounded twice."""
@@ -105,4 +116,4 @@ def open_model(name: str, device: torch.device, dtype: torch.dtype | None) -> Te
     except NotImplementedError:  # as in a model of two towers
         raise UsageError(f"{name!r} takes more than text; use nullskip.compress() in Python") from None
     folder = Path(cached_file(source, "config.json", local_files_only=True)).parent
-    return TextModel(name, folder, module, _tokenizer(source, local))
+    return TextModel(name, folder, module, _tokenizer(source, local), remote=not local)
