@@ -21,7 +21,7 @@ from nullskip.bench._terminal import UsageError
 __all__: list[str] = []
 
 DEFAULT_MODEL = "distilbert/distilgpt2"
-SETTINGS = ("--pattern", "2:4", "--tokens", "4096")
+SETTINGS = ("--pattern", "2:4", "--tokens", "4096", "--context", "256")
 
 PROMPT = "The old lighthouse keeper"
 NEW_TOKENS = 32
@@ -54,7 +54,7 @@ def run(name: str, scratch: Path, device: torch.device) -> int:
     texts = {"Dense": continuation(model, device, dtype), "Compressed": continuation(output, device, dtype)}
     if None not in texts.values():
         print(f"\nBoth models continue a prompt:\n{tables.facts(texts)}")
-    print("\nThe demo calibrates on few tokens, and deletes its output. More tokens give a better model.")
+    print("\nThe demo calibrates on a few short windows, and deletes its output. The defaults give a better model.")
     return 0
 
 

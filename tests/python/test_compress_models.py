@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 import nullskip as ns
 from architectures import MODELS, SIZES, TOKENS, build, deep, inputs
 from front_end import assert_near, assert_same
-from nullskip._compress import sample_tokens, solve
+from nullskip._compress import sample_tokens, solve, usual_window
 from nullskip._compress.calibration import read_batches
 from nullskip._compress.reconstruct import reconstruct
 from nullskip._compress.tokens import LONGEST_ROW
@@ -58,6 +58,15 @@ def test_a_language_model_samples_its_own_calibration_and_keeps_its_head(device,
     torch.testing.assert_close(packed(model), packed(other), rtol=0, atol=0)
     assert (report.layers[-1].name, report.layers[-1].pattern) == ("lm_head.weight", None)
     assert model.generate(tokens[:1, :4], max_new_tokens=3).shape == (1, 7)
+
+
+@pytest.mark.parametrize(("name", "length"), [("gpt2", 640), ("bert", 640), ("llama", 256)])
+def test_windows_cover_all_learned_positions(name, length):
+    model, lengths = build(name, "cpu", max_position_embeddings=640), set()
+    assert usual_window(model) == length
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, args: lengths.add(args[0].shape[1]))
+    ns.compress(model, "2:4", method="wanda", calibration=torch.randint(64, (1, 2560)))
+    assert max(lengths) == max(length, 512)
 
 
 def test_samples_follow_the_model():
@@ -109,7 +118,7 @@ ROW = torch.arange(64).repeat(65)[None]
     ("positions", "item", "shapes"),
     [
         (8192, ROW[:, :2048], [(1, 2048)]),
-        (8192, ROW, [(1, 512)] * 8 + [(1, 64)]),
+        (8192, ROW, [(1, 2048)] * 2 + [(1, 64)]),
         (100, {"input_ids": ROW[0, :250], "position_ids": torch.arange(250)}, [(1, 100), (1, 100), (1, 50)]),
         (100, {"input_ids": ROW[:, :250], "attention_mask": torch.arange(250)[None] < 120}, [(1, 100)] * 2),
         (256, {"input_ids": ROW[:, :1024].view(4, 256), "use_cache": False}, [(2, 256)] * 2),

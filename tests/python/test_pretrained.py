@@ -77,6 +77,13 @@ def test_generate_and_save_again(device, tmp_path, form):
     assert_same_state(ns.load(tmp_path / "first", device), saved.state_dict(), device)
 
 
+def test_an_idle_generation_setting_is_saved(tmp_path):
+    model, _ = sparse_and_dense(build("llama", "cpu"))
+    model.generation_config.update(do_sample=False, temperature=0.5)
+    ns.save(model, tmp_path / "saved")
+    assert transformers.GenerationConfig.from_pretrained(tmp_path / "saved").temperature == 0.5
+
+
 def test_a_device_map(device, tmp_path, llama):
     pytest.importorskip("accelerate")
     model = type(llama).from_pretrained(tmp_path, device_map=device)

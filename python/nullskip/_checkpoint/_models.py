@@ -45,7 +45,10 @@ def write_config(model: Any, folder: Path) -> None:
     config.save_pretrained(folder)
     write_json(folder / CONFIG, marked(read_json(folder / CONFIG), ours=True))
     if model.can_generate():
-        model.generation_config.save_pretrained(folder)
+        try:
+            model.generation_config.save_pretrained(folder)
+        except ValueError:  # for settings that it loads but finds idle, such as a temperature without sampling
+            model.generation_config.to_json_file(folder / "generation_config.json")
 
 
 def model_names(model: Any, names: Iterable[str]) -> dict[str, str | None]:

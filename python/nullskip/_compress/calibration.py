@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from nullskip._compress.settings import evaluating
-from nullskip._compress.tokens import as_tensors, token_pieces
+from nullskip._compress.tokens import as_tensors, token_pieces, usual_window
 
-_SAMPLED_SEQUENCES = 64
-_SAMPLED_LENGTH = 256
+_SAMPLED_TOKENS = 16384
+_MOST_SAMPLED_SEQUENCES = 64
 _SAMPLED_AT_ONCE = 32
 
 
@@ -97,7 +97,8 @@ def read_batches(model: nn.Module, calibration: object, seed: int, longest_row: 
                 f"compress: a {type(model).__name__} cannot sample its own inputs; give calibration=, an iterable of "
                 "them, or method='magnitude'"
             )
-        calibration = sample_tokens(model, _SAMPLED_SEQUENCES, _SAMPLED_LENGTH, seed)
+        length = usual_window(model)
+        calibration = sample_tokens(model, min(_SAMPLED_TOKENS // length, _MOST_SAMPLED_SEQUENCES), length, seed)
     if isinstance(calibration, Tensor | Mapping):
         calibration = [calibration]
     if not isinstance(calibration, Iterable):

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 _TOKENS_A_PIECE = 512
 # A longer row is taken for a running text. The papers on pruning calibrate on rows of this length.
 LONGEST_ROW = 2048
+USUAL_WINDOW = 256
 
 Keywords = dict[str, Any]
 
@@ -58,13 +59,21 @@ def _most_tokens(model: Any, longest_row: int) -> int:
     return min(positions, longest_row)
 
 
-def _windows(tensors: dict[str, Tensor], most_tokens: int) -> Iterator[dict[str, Tensor]]:
+def usual_window(model: Any) -> int:
+    """How long the windows that we choose are. Layers that are fitted to a few learned positions fail at the others."""
+    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
+    tables = [(name, module) for name, module in model.named_modules() if isinstance(module, nn.Embedding)]
+    learned = any(("pos" in name or name.endswith("wpe")) and 0 < positions <= len(at.weight) for name, at in tables)
+    return _most_tokens(model, LONGEST_ROW if learned else USUAL_WINDOW)
+
+
+def _windows(tensors: dict[str, Tensor], most_tokens: int, usual: int) -> Iterator[dict[str, Tensor]]:
     """Rows that are too long are cut, if each tensor has an entry for each token."""
     shape = tensors["input_ids"].shape
     if shape[1] <= most_tokens or any(value.shape != shape for value in tensors.values()):
         yield tensors
         return
-    step = min(most_tokens, _TOKENS_A_PIECE)
+    step = min(most_tokens, max(usual, _TOKENS_A_PIECE))
     for first in range(0, shape[1], step):
         window = {key: value[:, first : first + step] for key, value in tensors.items() if key != "position_ids"}
         if "attention_mask" in window:
@@ -85,7 +94,7 @@ def token_pieces(model: Any, inputs: Keywords, longest_row: int) -> Iterator[Key
     if not in_rows or not all(isinstance(value, int | float | str | None) for value in options.values()):
         yield options | tensors
         return
-    for window in _windows(tensors, _most_tokens(model, longest_row)):
+    for window in _windows(tensors, _most_tokens(model, longest_row), usual_window(model)):
         sequences, length = window["input_ids"].shape
         step = max(_TOKENS_A_PIECE // max(length, 1), 1)
         for first in range(0, sequences if length else 0, step):

@@ -17,7 +17,7 @@ from nullskip._checkpoint import check_destination, save_folder
 from nullskip._checkpoint._atomic import is_single_file
 from nullskip._checkpoint._companions import copy_companions
 from nullskip._checkpoint._entry import CPU, as_path
-from nullskip._compress import Recipe, run
+from nullskip._compress import USUAL_WINDOW, Recipe, run, usual_window
 from nullskip._model_commands import common, token_plan
 from nullskip._model_commands.journal import Journal, fingerprint, open_journal
 from nullskip._model_commands.outcome import Outcome, model_bytes
@@ -34,7 +34,6 @@ from nullskip.bench._terminal import UsageError, first_line
 from nullskip.bench._weights import STORAGE_TYPES
 
 _USUAL_TOKENS = 16384
-_USUAL_CONTEXT = 256
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -55,7 +54,10 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     tokens = "how many to calibrate on (default: %(default)s)"
     add("--tokens", type=common.several_tokens, default=_USUAL_TOKENS, metavar="COUNT", help=tokens)
     add(
-        "--context", type=common.several_tokens, metavar="COUNT", help=f"tokens in a window (default: {_USUAL_CONTEXT})"
+        "--context",
+        type=common.several_tokens,
+        metavar="COUNT",
+        help=f"tokens in a window (default: {USUAL_WINDOW}, or all of a model's learned positions)",
     )
     add("--seed", type=int, default=0, metavar="NUMBER", help="(default: %(default)s)")
     add("--overwrite", action="store_true", help="replace the checkpoint in DIR, and another run's journal")
@@ -145,7 +147,7 @@ def _compress(options: argparse.Namespace, device: torch.device, on_host: bool) 
     dtype, dense_nbytes = model.module.dtype, model_bytes(model.module)
     running = running_type(options.x_dtype, device) or dtype
 
-    plan = Plan.of(options.tokens, model.context(options.context, _USUAL_CONTEXT))
+    plan = Plan.of(options.tokens, model.context(options.context, usual_window(model.module)))
     if text is None and recipe.method == "magnitude" and not model.causal:
         plan = plan._replace(calibrating=0)
         source, windows = "random", token_plan.at_random(model, plan, recipe.seed)
