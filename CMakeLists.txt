@@ -107,6 +107,7 @@ add_library(nullskip SHARED
   src/torch/explain.cpp
   src/torch/operands.cpp
   src/torch/ops.cpp
+  src/torch/peak.cpp
   src/torch/products.cpp
   src/torch/stable_abi.cpp
   src/torch/tensor.cpp

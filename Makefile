@@ -5,6 +5,8 @@
 #   make test [PYTEST_ARGS=...]        the C++ and Python tests
 #   make lint                          clang-format, clang-tidy, ruff and mypy
 #   make sanitize                      the small GPU tests under compute-sanitizer
+#   make sanitize-cpu [SANITIZERS=...] the C++ tests under address,undefined, or under thread
+#   make test-aarch64                  the C++ tests, cross-compiled and under qemu
 #   make build [CMAKE_ARGS=...]        only the library, and the command .venv/bin/nullskip
 #   make clean                         remove what was built, but keep .venv
 
@@ -12,6 +14,8 @@ PYTHON ?= python3
 TORCH ?= torch==2.11.*
 CLANG_FORMAT ?= clang-format-14
 CLANG_TIDY ?= clang-tidy-22
+SANITIZERS ?= address,undefined
+GTEST_SOURCE ?= /usr/src/googletest
 
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
@@ -23,7 +27,7 @@ export MODEL
 HAVE_GTEST = $(shell $(CXX) -E -x c++ -include gtest/gtest.h /dev/null >/dev/null 2>&1 && echo ON || echo OFF)
 CXX_FILES = $(shell find include src tests $(wildcard examples) -regex '.*\.\(h\|c\|cpp\|cuh\|cu\|inc\)' | sort)
 
-.PHONY: build demo test lint sanitize clean
+.PHONY: build demo test lint sanitize sanitize-cpu test-aarch64 clean
 .NOTPARALLEL:
 
 # The editable install leaves the library to the target below, which builds only what has changed.
@@ -57,6 +61,23 @@ lint: .venv/installed
 sanitize: build
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 $(SANITIZER_ARGS) \
 	  .venv/bin/python -m pytest -m sanitize $(PYTEST_ARGS)
+
+# $(call test_without_cuda,folder,CMake's arguments)
+define test_without_cuda
+	.venv/bin/cmake -S . -B 'build/$(1)' -G Ninja -DNULLSKIP_CUDA=OFF -DNULLSKIP_TESTS=ON $(2)
+	.venv/bin/cmake --build 'build/$(1)' --target nullskip_tests
+	.venv/bin/ctest --test-dir 'build/$(1)' --output-on-failure --no-tests=error
+endef
+
+COMMA := ,
+SANITIZED_FLAGS = -O1 -g1 -fsanitize=$(SANITIZERS) -fno-sanitize-recover=all
+
+sanitize-cpu: .venv/installed
+	$(call test_without_cuda,$(subst $(COMMA),-,$(SANITIZERS)),-DCMAKE_BUILD_TYPE=None '-DCMAKE_CXX_FLAGS=$(SANITIZED_FLAGS)')
+
+# On Debian it needs g++-aarch64-linux-gnu, qemu-user and googletest.
+test-aarch64: .venv/installed
+	$(call test_without_cuda,aarch64,--toolchain cmake/aarch64.cmake '-DNULLSKIP_GTEST_SOURCE=$(GTEST_SOURCE)')
 
 clean:
 	rm -rf build dist python/nullskip/libnullskip.so

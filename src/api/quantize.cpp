@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "api/check.h"
-#include "cpu/quantize.h"
+#include "cpu/backend.h"
 #include "cuda/backend.h"
 
 namespace nullskip {

@@ -1,18 +1,21 @@
-# No file gets -mavx2: an inline function from a shared header could then be emitted with AVX2 instructions, and the
-# linker might keep that copy for everyone. Each vector function names its instruction set itself.
-target_sources(nullskip_objects PRIVATE
-  avx2.cpp
-  avx2_epilogue.cpp
-  backend.cpp
-  block_portable.cpp
-  epilogue.cpp
-  processor.cpp
-  quantize.cpp
-  semi_avx2.cpp
-  semi_portable.cpp
-  tiling.cpp
-  unstructured_portable.cpp)
+target_sources(nullskip_objects PRIVATE backend.cpp processor.cpp tiling.cpp)
 
-# GCC vectorizes the conversions of scalar.h only if it may ignore the exception flags. No result changes.
-set_source_files_properties(block_portable.cpp epilogue.cpp quantize.cpp unstructured_portable.cpp
-  TARGET_DIRECTORY nullskip_objects PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
+# The kernels are compiled once for each level of instructions; simd/level.h tells how.
+function(add_level level)
+  set(sources block_decode.cpp block_prefill.cpp epilogue.cpp peak.cpp quantize.cpp rows.cpp semi_decode.cpp
+    semi_prefill.cpp staging.cpp unstructured_decode.cpp unstructured_prefill.cpp ${ARGN})
+  list(TRANSFORM sources PREPEND kernels/)
+  string(TOUPPER ${level} macro)
+  add_library(nullskip_${level} STATIC ${sources})
+  target_compile_definitions(nullskip_${level} PRIVATE NULLSKIP_${macro})
+  # GCC vectorizes the conversions of scalar.h only if it may ignore the exception flags. No result changes.
+  target_compile_options(nullskip_${level} PRIVATE -fno-trapping-math)
+  target_link_libraries(nullskip_${level} PRIVATE nullskip_settings)
+  target_link_libraries(nullskip_objects PUBLIC nullskip_${level})
+endfunction()
+
+add_level(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_level(avx2 int8_prefill.cpp)
+  add_level(avx512 int8_prefill.cpp)
+endif()

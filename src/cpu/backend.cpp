@@ -1,33 +1,52 @@
 #include "cpu/backend.h"
 
-#include "cpu/block.h"
+#include <algorithm>
+#include <vector>
+
+#include "core/threads.h"
+#include "cpu/levels.h"
 #include "cpu/processor.h"
-#include "cpu/semi.h"
-#include "cpu/unstructured.h"
 #include "formats/block_reference.h"
 #include "formats/semi.h"
 #include "formats/unstructured_reference.h"
 
 namespace nullskip::cpu {
+namespace {
+
+// By Level.
+#ifdef __x86_64__
+constexpr const LevelCode* kLevels[] = {&portable::kCode, &avx2::kCode, &avx512::kCode};
+#else
+constexpr const LevelCode* kLevels[] = {&portable::kCode};
+#endif
+
+}  // namespace
+
+const LevelCode& level_code() { return *kLevels[static_cast<int>(level())]; }
 
 KernelTable kernels() {
-  static constexpr const Kernel* kRows[] = {
-#ifdef __x86_64__
-      &kSemiAvx2Decode,
-      &kSemiAvx2Prefill,
-#endif
-      &kSemiPortableDecode,
-      &kSemiPortablePrefill,
-      &semi::kReference,
-      &kBlockPortableDecode,
-      &kBlockPortablePrefill,
-      &block::kReference,
-      &kUnstructuredPortableDecode,
-      &kUnstructuredPortablePrefill,
-      &unstructured::kReference};
-  return kRows;
+  static const std::vector<const Kernel*> table = [] {
+    std::vector<const Kernel*> rows = {&semi::kReference, &block::kReference, &unstructured::kReference};
+    for (const LevelCode* code : kLevels) rows.insert(rows.begin(), code->kernels.begin(), code->kernels.end());
+    std::ranges::stable_sort(rows, {}, &Kernel::pattern);
+    return rows;
+  }();
+  return table;
 }
 
-BackendInfo describe() { return {true, has_avx2() ? "avx2" : "portable", processor_name()}; }
+BackendInfo describe() { return {true, name(level()), processor_name()}; }
+
+void quantize(const MatrixView& x, const MutableMatrixView& codes, const MutableMatrixView& scales,
+              const Context& context) {
+  constexpr std::int64_t kTaskElements = 1 << 16;
+  const std::int64_t task_tokens = ceil_div(kTaskElements, std::max<std::int64_t>(x.cols, 1));
+  const auto quantize_token = level_code().quantize_token;
+  parallel_for(context.threads, ceil_div(x.rows, task_tokens), [&](std::int64_t task) {
+    const std::int64_t end = std::min((task + 1) * task_tokens, x.rows);
+    for (std::int64_t token = task * task_tokens; token < end; ++token) {
+      store(scales, 0, token, quantize_token(x, codes, token));
+    }
+  });
+}
 
 }  // namespace nullskip::cpu

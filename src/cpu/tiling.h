@@ -1,4 +1,5 @@
-// The schedule that all CPU kernels share: y is cut into tiles, and each worker takes the next free one.
+// The schedule that all CPU kernels share. The features are cut into shares of equally many stored values, and the
+// tokens into equal parts. Each worker takes the next free pair, and cuts it into tiles if it is too wide for one.
 //
 // A worker computes a tile alone, in scratch memory of its own: it widens a block of x's columns, adds that block's
 // products to the tile's sums, goes on to the next block, and at last applies the epilogue. So there is no barrier, the
@@ -40,8 +41,9 @@ BasicMatrixView<Void> window(BasicMatrixView<Void> view, std::int64_t token, Ran
   return view;
 }
 
-// A tile's features start at a multiple of this, and its scratch is padded to one.
-inline constexpr std::int64_t kFeatureMultiple = 32;
+// A tile's features start at a multiple of this, and its scratch is padded to one. So it starts a group of scales.
+inline constexpr std::int64_t kFeatureMultiple = 64;
+static_assert(kFeatureMultiple % kScaleGroup == 0);
 
 // A block's columns start at a multiple of this, and its scratch is padded to one.
 inline constexpr std::int64_t kColumnMultiple = 16;
@@ -56,12 +58,13 @@ struct Tile {
 
 struct TiledKernel {
   std::int64_t token_multiple;
-  std::int64_t feature_multiple = kFeatureMultiple;  // or a multiple of it
-  std::int64_t tile_tokens;                          // these three are upper bounds
+  std::int64_t tile_tokens;  // these three are upper bounds
   std::int64_t tile_features;
   std::int64_t block_columns;
+  std::int64_t spare_floats = 0;        // after a block of x, for a kernel that loads more than it uses
   double (*serial_us)(const Problem&);  // the estimate for one thread
   void (*compute)(const Problem&, const Tile&);
+  std::int64_t (*values_before)(const Problem&, std::int64_t feature) = nullptr;  // null if all rows store as many
 };
 
 class Tiling {
@@ -72,14 +75,19 @@ class Tiling {
   [[nodiscard]] double estimated_us() const;
   void run(const Context& context) const;
 
+  [[nodiscard]] std::int64_t shares() const { return shares_; }
+  [[nodiscard]] std::int64_t share_start(std::int64_t share) const;  // its first feature
+
  private:
   [[nodiscard]] std::int64_t x_floats() const;
   [[nodiscard]] std::int64_t scratch_floats() const { return x_floats() + tokens_ * features_; }
+  [[nodiscard]] bool balances() const { return workers_ > 1 && kernel_.values_before != nullptr; }
 
   const TiledKernel& kernel_;
   const Problem& problem_;
   double serial_us_;
   std::int64_t workers_ = 0;
+  std::int64_t shares_ = 0;
   std::int64_t tokens_ = 0;  // of a whole tile
   std::int64_t features_ = 0;
 };
@@ -94,6 +102,11 @@ constexpr Kernel tiled_row(const char* name, Pattern pattern, const char* (*supp
           [](const Problem& problem) { return Tiling(kKernel, problem).workspace_bytes(); },
           [](const Problem& problem) { return Tiling(kKernel, problem).estimated_us(); },
           [](const Problem& problem, const Context& context) { Tiling(kKernel, problem).run(context); }};
+}
+
+// If so, a tile's sums hold the bits of int32s.
+inline bool has_integer_sums(const Problem& problem) {
+  return problem.x.dtype == DType::int8 && problem.group_scales.x.data == nullptr;
 }
 
 // The weights that a dense product would hold, in millions: what the estimates scale with.

@@ -39,10 +39,10 @@ inline constexpr int kTileRows = 64;
 inline constexpr int kTileColumns = 64;
 inline constexpr int kTileStrips = kTileRows * kTileColumns / kStripColumns;
 
-// Layout::cpu. Panels of 8 rows, so that a vector's lanes are 8 outputs.
-//   values: [panel][strip][8 slots][8 rows], and after all of them
-//   places: [panel][strip][8 rows]
-inline constexpr int kPanelRows = 8;
+// Layout::cpu. Panels of 16 rows, so that a vector's lanes are outputs.
+//   values: [panel][strip][8 slots][16 rows], and after all of them
+//   places: [panel][strip][16 rows]
+inline constexpr int kPanelRows = 16;
 
 // Layout::portable. values: [row][strip][8 slots], and after all of them places: [row][strip]. Little-endian.
 

@@ -1,5 +1,7 @@
 #include "torch/tensor.h"
 
+#include <pthread.h>
+
 #include <algorithm>
 #include <string>
 #include <utility>
@@ -181,6 +183,17 @@ void Tensor::copy_from(const Tensor& source) const {
   }
 }
 
+namespace {
+
+// torch's OpenMP would wait forever for threads that a forked child does not have, so that takes our own pool.
+bool forked = false;
+
+[[gnu::constructor]] void watch_forks() {
+  pthread_atfork(nullptr, nullptr, [] { forked = true; });
+}
+
+}  // namespace
+
 Context context_for(Device device) {
   Context context;
   if (device.kind == DeviceKind::cuda) {
@@ -193,6 +206,7 @@ Context context_for(Device device) {
   std::uint32_t count = 1;
   abi().torch_get_num_threads(&count);
   context.threads.count = static_cast<std::int32_t>(count);
+  if (forked) return context;
   context.threads.parallel_for = [](std::int64_t tasks, Threads::Body body, void* closure, void* /*user*/) {
     if (abi().torch_parallel_for(0, tasks, 1, body, closure) != 0) {
       fail(Status::internal_error, "nullskip", "PyTorch's parallel_for failed");

@@ -1,5 +1,11 @@
 enable_language(C)
-find_package(GTest REQUIRED)
+if(NULLSKIP_GTEST_SOURCE) # for a cross build, whose platform has no GoogleTest installed
+  set(BUILD_GMOCK OFF CACHE BOOL "")
+  set(INSTALL_GTEST OFF CACHE BOOL "")
+  add_subdirectory(${NULLSKIP_GTEST_SOURCE} googletest EXCLUDE_FROM_ALL SYSTEM)
+else()
+  find_package(GTest REQUIRED)
+endif()
 
 # The library's objects are linked in, so that the tests reach its internals and the program runs from anywhere.
 add_executable(nullskip_tests
@@ -13,6 +19,7 @@ add_executable(nullskip_tests
   cache_folder.cpp
   check_test.cpp
   codes_test.cpp
+  cpu_edges_test.cpp
   dispatcher_test.cpp
   double_test.cpp
   format_test.cpp
@@ -41,4 +48,4 @@ target_compile_options(nullskip_tests PRIVATE "$<$<COMPILE_LANGUAGE:C>:-Wall;-We
 target_link_libraries(nullskip_tests PRIVATE nullskip_objects GTest::gtest_main)
 
 add_test(NAME nullskip_tests COMMAND nullskip_tests)
-set_tests_properties(nullskip_tests PROPERTIES TIMEOUT 600)
+set_tests_properties(nullskip_tests PROPERTIES TIMEOUT 1800)

@@ -3,12 +3,11 @@
 #include <cmath>
 
 #include "core/quantize.h"
+#include "cpu_kernels.h"
 #include "support.h"
 
 namespace nullskip::test {
 namespace {
-
-constexpr const char* kCpuKernels[] = {"block.cpu.reference", "block.portable.decode", "block.portable.prefill"};
 
 // A weight that holds these codes, with one scale for all rows.
 Packed packed_codes(const Matrix& codes, float scale) {
@@ -30,7 +29,7 @@ TEST(Int8, ComputesAKnownProduct) {
   const Matrix x = codes_of(2, 3, -2);
   const Matrix x_scale = row_of({0.25F, -1});
   const Matrix bias = row_of({4});
-  for (const char* kernel : kCpuKernels) {
+  for (const char* kernel : kernels_for({x.view(), weight.view(), Matrix(2, 1).view()})) {
     const ForcedKernel forced(kernel);
     const auto result = [&](DType dtype, std::optional<float> out_scale) {
       const Matrix y(2, 1, dtype);
@@ -53,7 +52,7 @@ TEST(Int8, SumsTheLongestRowExactly) {
   x.set(0, 5, 127);
   const Packed odd = packed_codes(codes_of(1, kMaxInt8Inputs, 127), 1);
   const Matrix odd_x = codes_of(1, kMaxInt8Inputs, 127);
-  for (const char* kernel : kCpuKernels) {
+  for (const char* kernel : kernels_for({x.view(), weight.view(), Matrix(1, 1).view()})) {
     const ForcedKernel forced(kernel);
     std::int32_t sum = 0;
     run_linear({x.view(), weight.view(), {&sum, DType::int32, 1, 1}});

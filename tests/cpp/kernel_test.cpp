@@ -1,10 +1,11 @@
-// Every CPU kernel for 2:4 against the reference, and what only the CPU's kernels for blocks have to show.
+// Every CPU kernel for 2:4 in floats against the reference, and what only the CPU's kernels for blocks have to show.
 #include <algorithm>
 #include <cmath>
 #include <limits>
 #include <numbers>
 #include <string>
 
+#include "cpu_kernels.h"
 #include "support.h"
 
 namespace nullskip::test {
@@ -28,7 +29,8 @@ std::vector<std::string> cpu_kernels() {
   std::vector<std::string> names;
   for (const KernelInfo& kernel : kernels()) {
     if (kernel.device != DeviceKind::cpu || kernel.pattern != Pattern::semi) continue;
-    if (kernel.name != std::string(kReference)) names.emplace_back(kernel.name);
+    const std::string name = kernel.name;
+    if (name != kReference && !name.ends_with(".int8")) names.push_back(name);
   }
   return names;
 }
@@ -210,8 +212,9 @@ TEST(CpuBlocks, AreCloseOnRandomDataAndTheSameOnAnyThreads) {
       run_linear({x.view(), weight.view(), y.view(), {.activation = Activation::gelu, .residual = y.view()}}, threads);
       return y.values();
     };
-    const std::vector<float> expected = result({}, "block.cpu.reference");
-    for (const char* kernel : {"block.portable.decode", "block.portable.prefill"}) {
+    const std::vector<const char*> kernels = kernels_for({x.view(), weight.view(), Matrix(80, 530).view()});
+    const std::vector<float> expected = result({}, kernels[0]);
+    for (const char* kernel : std::span(kernels).subspan(1)) {
       const std::vector<float> alone = result({.count = 1}, kernel);
       for (std::size_t i = 0; i < alone.size(); ++i) ASSERT_NEAR(alone[i], expected[i], 2e-4) << kernel << " " << i;
       int calls = 0;

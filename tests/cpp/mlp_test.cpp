@@ -125,7 +125,7 @@ TEST(TwoLayersOnCpu, HoldOneByteForEachHiddenValue) {
   const PlannedMlp planned(layers.call(), {.count = 1});
   EXPECT_TRUE(planned.uses_group_scales());
   constexpr std::size_t kTokenBytes = 512 + 8 * 4 + 128 + 4;  // the codes and scales of the hidden layer, and of x
-  EXPECT_LT(planned.workspace_bytes(), 2000 * kTokenBytes + (200 << 10));
+  EXPECT_LT(planned.workspace_bytes(), 2000 * kTokenBytes + (256 << 10));
 }
 
 TEST(TwoLayersOnCpu, RefuseBadOperands) {

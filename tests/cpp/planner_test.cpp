@@ -78,7 +78,7 @@ Plan plan_on_cpu(std::int64_t out, std::int64_t in, std::int64_t tokens, int thr
 
 TEST(CpuPlan, UsesTheBestInstructionSetAndTheRightRegime) {
   const std::string set = backend(DeviceKind::cpu).version;
-  EXPECT_EQ(set, cpu::has_avx2() ? "avx2" : "portable");
+  EXPECT_EQ(set, cpu::name(cpu::level()));
   EXPECT_STRNE(backend(DeviceKind::cpu).detail, "");
   for (const std::int64_t size : {16, 384, 4096}) {
     EXPECT_EQ(plan_on_cpu(size, size, 1).kernel, "semi." + set + ".decode");
@@ -89,7 +89,7 @@ TEST(CpuPlan, UsesTheBestInstructionSetAndTheRightRegime) {
 TEST(CpuPlan, TheWorkspaceIsBoundedForEachThread) {
   EXPECT_EQ(plan_on_cpu(64, 64, 1, 16).workspace_bytes, 0);
   for (const std::int64_t tokens : {1, 8, 100, 1 << 30}) {
-    EXPECT_LE(plan_on_cpu(kMaxFeatures, kMaxFeatures, tokens, 4).workspace_bytes, 4 * (160 << 10));
+    EXPECT_LE(plan_on_cpu(kMaxFeatures, kMaxFeatures, tokens, 4).workspace_bytes, 4 << 20);
   }
 }
 
@@ -99,7 +99,7 @@ TEST(CpuPlan, NeverTakesTheReferenceForBlocks) {
       const Format format{Pattern::block, Layout::cpu, DType::float32, 4096, 4096, {side, side}, blocks};
       for (const int tokens : {1, 256, 1 << 20}) {
         const std::string kernel = plan_on_cpu(format, tokens).kernel;
-        EXPECT_TRUE(kernel.starts_with("block.portable.")) << kernel;
+        EXPECT_NE(kernel, "block.cpu.reference");
         if (blocks > 1) {
           EXPECT_EQ(kernel.ends_with(".decode"), tokens == 1) << kernel;
         }
@@ -115,8 +115,8 @@ TEST(CpuPlan, NeverTakesTheReferenceForUnstructuredWeights) {
           .pattern = Pattern::unstructured, .layout = Layout::cpu, .out = size, .in = size, .entries = entries};
       for (const int tokens : {1, 256, 1 << 20}) {
         const Plan chosen = plan_on_cpu(format, tokens);
-        EXPECT_TRUE(std::string(chosen.kernel).starts_with("unstructured.portable.")) << chosen.kernel;
-        EXPECT_LE(chosen.workspace_bytes, 209 << 10);
+        EXPECT_STRNE(chosen.kernel, "unstructured.cpu.reference");
+        EXPECT_LE(chosen.workspace_bytes, 1 << 20);
       }
     }
   }

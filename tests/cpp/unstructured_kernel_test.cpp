@@ -139,13 +139,12 @@ TEST(UnstructuredOnCpu, GivesTheSameBitsOnAnyNumberOfThreads) {
   const Matrix dense = Matrix(600, 1300).normal(1);
   prune_unstructured(dense.view(), 0.5, dense.view());
   const Weight weight = Weight::unstructured(dense.view(), DType::bfloat16);
-  for (const auto& [tokens, kernel] :
-       {std::pair{1, "unstructured.portable.decode"}, {40, "unstructured.portable.prefill"}}) {
+  for (const auto& [tokens, regime] : {std::pair{1, ".decode"}, {40, ".prefill"}}) {
     const Matrix x = Matrix(tokens, 1300).normal(2);
     const Matrix alone(tokens, 600);
     const Matrix shared(tokens, 600);
     int calls = 0;
-    ASSERT_STREQ(plan({x.view(), weight.view(), alone.view()}).kernel, kernel);
+    ASSERT_TRUE(std::string(plan({x.view(), weight.view(), alone.view()}).kernel).ends_with(regime));
     run_linear({x.view(), weight.view(), alone.view()}, {.count = 1});
     run_linear({x.view(), weight.view(), shared.view()}, fresh_threads(5, &calls));
     EXPECT_EQ(calls, 1);

@@ -49,6 +49,7 @@ PATTERNS = {
     "unstructured": ("unstructured",),
 }
 
+INTEGERS = ".int8"
 GAPPED_DECODE = "unstructured.cuda.decode."
 GAPPED_DECODE_TOKENS = 64
 EXPAND = "unstructured.cuda.expand."
@@ -411,7 +412,8 @@ def should_run(kernel):
     """Whether this machine has what the kernel's name asks for. It does not ask the kernel, which might be wrong."""
     target = kernel.name.split(".")[1]
     if kernel.device == "cpu":
-        return target != "avx2" or ns.backends()["cpu"].version != "portable"
+        levels = ["cpu", "portable", "avx2", "avx512"]
+        return levels.index(target) <= levels.index(ns.backends()["cpu"].version)
     return torch.cuda.is_available() and (target != "sm90" or torch.cuda.get_device_capability() == (9, 0))
 
 
@@ -426,6 +428,12 @@ def force(kernel):
         stripes = torch.tensor([1, 0], dtype=dtype, device=kernel.device).repeat(64, 32)
         return forced.accepts(stripes, ns.pack(stripes, pattern))
 
+    if kernel.name.endswith(INTEGERS):
+        forced.dtypes, forced.patterns = (
+            DTYPES,
+            [pattern for pattern in PATTERNS[kernel.pattern] if pattern != "block:7x5"],
+        )
+        return forced
     forced.dtypes = [dtype for dtype in DTYPES if takes(forced.pattern, dtype)]
     assert forced.dtypes, f"{kernel.name} refuses every type"
     forced.patterns = [pattern for pattern in PATTERNS[kernel.pattern] if takes(pattern, forced.dtype(0))]
@@ -444,10 +452,11 @@ def check_every_candidate(case, device):
                 call.check()
 
 
-def each_kernel(keep=lambda kernel: True):
-    """A fixture that forces each of the chosen kernels in turn."""
+def each_kernel(keep=lambda kernel: True, *, integers=False):
+    """A fixture that forces each of the chosen kernels in turn: those for floats, or those for int8 alone."""
+    chosen = [kernel for kernel in ns.kernels() if kernel.name.endswith(INTEGERS) == integers and keep(kernel)]
 
-    @pytest.fixture(params=[kernel for kernel in ns.kernels() if keep(kernel)], ids=lambda kernel: kernel.name)
+    @pytest.fixture(params=chosen, ids=lambda kernel: kernel.name)
     def fixture(request):
         return force(request.param)
 

@@ -27,6 +27,7 @@ kernel = each_kernel(lambda row: row.pattern != "unstructured")
 gpu_kernel = each_kernel(lambda row: row.pattern != "unstructured" and row.device == "cuda")
 prefill_kernel = each_kernel(lambda row: re.match(r"(semi|block)\.sm\d+\.prefill", row.name))
 persistent_kernel = each_kernel(lambda row: row.name.startswith("semi.sm90.prefill."))
+integer_kernel = each_kernel(integers=True)
 
 # As (out, in). Only the first has 8-bit rows that a GPU's copy engine can address.
 ALIGNED = (144, 208)
@@ -73,6 +74,14 @@ def full(kernel, values):
 def test_token_counts_around_every_tile(kernel):
     counts = [*around(2, 8, 16, 32, 64, 96, 128, 192, 256, 384), 4, 5, 24, 48, 160, 224, 1024, 1025]
     kernel.check(in_turn(kernel, (Case(*shape, n, HALF) for shape in SHAPES for n in counts)))
+
+
+def test_the_integer_kernels_of_a_cpu(integer_kernel):
+    cases = [Case(*shape, tokens, HALF) for shape in SHAPES for tokens in around(1, 8, 16, 48, 96)]
+    cases += [Case(33, size, 20, HALF) for size in around(4, 16, 64, 128, 256, 1024)]
+    cases += [Case(*RAGGED, 20, HALF, activation=activation) for activation in ACTIVATIONS]
+    integer_kernel.check(in_turn(integer_kernel, cases, (BOTH[0], QUANTIZING[0])))
+    integer_kernel.check(Case(*shape, 20, HALF, storage_dtype=INT8, **RAW) for shape in SHAPES)
 
 
 def test_widths_around_every_tile_and_step(kernel):

@@ -55,12 +55,12 @@ def test_the_report_warns_about_bfloat16_on_a_cpu():
     assert "dense is faster" in warned.note or "not tuned" in warned.note
 
 
-@pytest.mark.parametrize(("pattern", "warned"), [("block:4", True), ("block:16", False)])
+@pytest.mark.parametrize(("pattern", "warned"), [("block:2", True), ("block:16", False)])
 def test_the_report_expects_only_low_blocks_to_lose_on_a_cpu(pattern, warned):
     layer = nn.Linear(384, 384)
     layer.weight.data = ns.prune(layer.weight, pattern, 0.5)
     (row,) = ns.sparsify(layer, pattern)
-    assert ("slower than dense" in row.note) == warned
+    assert ("slower than dense" in row.note) == (warned or ns.backends()["cpu"].version == "portable")
 
 
 @pytest.mark.parametrize(
@@ -96,7 +96,7 @@ def test_a_large_layer_on_a_tuned_kernel_has_no_warning(device):
     model = prune_model(nn.Linear(4096, 4096, device=device, dtype=torch.float16))
     note = ns.sparsify(model).layers[0].note
     kernel = ns.explain(torch.ones(4096, device=device, dtype=torch.float16), model.weight).kernel
-    assert (note == "") == kernel.startswith(("semi.avx2", "semi.sm90"))
+    assert (note == "") == kernel.startswith(("semi.avx", "semi.sm90"))
 
 
 def test_layers_that_do_not_fit_stay_dense_with_a_reason(device):
@@ -205,11 +205,16 @@ def test_auto_packs_no_layer_that_would_grow(device):
     assert "dense" in row.note
 
 
-@pytest.mark.parametrize(("sparsity", "on_gpu"), [(0.31, "too few bytes"), (0.6, "many tokens"), (0.995, "slower")])
-def test_the_report_tells_where_an_unstructured_layer_may_lose(device, sparsity, on_gpu):
+@pytest.mark.parametrize(
+    ("sparsity", "on_gpu", "on_cpu"),
+    [(0.31, "too few bytes", "too few bytes"), (0.5, "many tokens", "many tokens"), (0.995, "slower", "")],
+)
+def test_the_report_tells_where_an_unstructured_layer_may_lose(device, sparsity, on_gpu, on_cpu):
     size = 2048 if device == "cuda" else 400
     (row,) = ns.sparsify(scattered(size, size, sparsity, device=device, dtype=torch.float16), "unstructured")
-    assert (on_gpu if device == "cuda" else "not tuned") in row.note
+    untuned = ns.backends()["cpu"].version == "portable"
+    expected = on_gpu if device == "cuda" else "not tuned" if untuned else on_cpu
+    assert expected in row.note if expected else row.note == ""
 
 
 def test_double_weights_are_counted_and_fused(device):

@@ -1,4 +1,4 @@
-// The 2:4 kernels for CPUs, and their view of a weight in Layout::cpu.
+// The 2:4 kernels' view of a weight in Layout::cpu.
 #pragma once
 
 #include <cstddef>
@@ -9,18 +9,13 @@
 
 namespace nullskip::cpu {
 
-extern const Kernel kSemiAvx2Decode;  // these two exist only on x86-64
-extern const Kernel kSemiAvx2Prefill;
-extern const Kernel kSemiPortableDecode;
-extern const Kernel kSemiPortablePrefill;
-
 inline constexpr int kPanelStripValues = semi::kStripSlots * semi::kPanelRows;
 
-// Eight rows of a weight, from some strip on.
+// Sixteen rows of a weight, from some strip on.
 template <class T>
 struct Panel {
-  const T* values;              // [strip][8 slots][8 rows]
-  const std::uint16_t* places;  // [strip][8 rows]
+  const T* values;              // [strip][8 slots][16 rows]
+  const std::uint16_t* places;  // [strip][16 rows]
 };
 
 template <class T>
