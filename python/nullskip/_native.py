@@ -115,6 +115,11 @@ def reraise_refusal(error: RuntimeError) -> None:
         raise kind(message) from None
 
 
+def load_cpu(multiply_adds: int, values: torch.Tensor) -> None:
+    """Has torch's threads share float32 multiply-adds, and then read contiguous float32 `values`, at the CPU's peak."""
+    check(library.nullskip_torch_load_cpu(c_int64(multiply_adds), c_void_p(values.data_ptr()), c_int64(values.numel())))
+
+
 def known(us: float) -> float | None:
     """The library gives NaN for a time that it does not have."""
     return None if math.isnan(us) else us

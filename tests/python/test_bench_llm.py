@@ -101,7 +101,8 @@ def test_each_model_compiles_one_graph_for_all_layers(capsys, monkeypatch):
     assert (status, len(graphs)) == (0, 2)
 
 
-def test_a_wrong_variant_is_not_timed_and_the_next_still_runs(capsys, monkeypatch):
+@pytest.mark.parametrize("way", ["--no-compile", "--generate"])
+def test_a_wrong_variant_is_not_timed_and_the_next_still_runs(capsys, monkeypatch, way):
     sparsify = ns.sparsify
 
     def damaging(model, **options):
@@ -110,7 +111,7 @@ def test_a_wrong_variant_is_not_timed_and_the_next_still_runs(capsys, monkeypatc
         return sparsify(model, **options)
 
     monkeypatch.setattr(ns, "sparsify", damaging)
-    status, rows = bench(capsys, "--no-compile --variant 2:4 unstructured,0.6")
+    status, rows = bench(capsys, f"{way} --variant 2:4 unstructured,0.6")
     assert (status, [bool(row["ms_per_token"]) for row in rows]) == (1, [True, False, True])
     assert rows[1]["problem"].startswith("wrong result: in the logits")
 
@@ -134,6 +135,26 @@ def test_a_folder_of_another_architecture(capsys, tmp_path):
         assert text in out
     assert main(arguments) == 2
     assert "the model takes 16 tokens" in capsys.readouterr().err
+
+
+def test_generate_is_checked_and_timed_past_any_end_of_text(capsys, monkeypatch, tmp_path):
+    torch.manual_seed(0)
+    config = transformers.GPT2Config(n_embd=64, n_layer=2, n_head=2, vocab_size=64, n_positions=16)
+    model = transformers.GPT2LMHeadModel(config)
+    model.generation_config.eos_token_id = list(range(64))
+    model.save_pretrained(tmp_path)
+    lengths, generate = [], transformers.GPT2LMHeadModel.generate
+
+    def counting(*arguments, **options):
+        output = generate(*arguments, **options)
+        lengths.append(getattr(output, "sequences", output).shape[1])
+        return output
+
+    monkeypatch.setattr(transformers.GPT2LMHeadModel, "generate", counting)
+    status, rows = bench(capsys, f"{tmp_path} --generate --variant block:16,0.8 2:4,int8")
+    assert (status, [row["name"] for row in rows]) == (0, ["dense", "block:16 80%", "2:4 int8"])
+    assert lengths == [5 + 1 + 4] * 6  # a check and a round for each
+    assert all(row["ms_per_token"] and row["prompt_ms"] for row in rows)
 
 
 def test_more_tokens_than_a_sliding_window_holds_are_refused(capsys, monkeypatch):

@@ -15,6 +15,8 @@ from nullskip._format import type_name
 from nullskip.bench import (
     _block,
     _break_even,
+    _cpu,
+    _cpu_command,
     _cusparselt,
     _layers,
     _layers_command,
@@ -68,6 +70,8 @@ def add_benchmarks(parser: argparse.ArgumentParser) -> None:
     add(_vit.NAME, "a vision transformer with sparse MLPs beside dense", _vit_command.add_options, _vit_command.run)
     layers = "layers of any pattern, or a checkpoint's, beside dense and cuSPARSE"
     add(_layers.NAME, layers, _layers_command.add_options, _layers_command.run)
+    cpu = "every pattern on the CPU, beside dense, torch's best sparse layout and the CPU's peak"
+    add(_cpu.NAME, cpu, _cpu_command.add_options, _cpu_command.run)
     add(
         _llm.NAME,
         "a language model's decoding in each pattern beside dense",

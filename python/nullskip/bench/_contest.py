@@ -17,6 +17,8 @@ SUBJECT = "nullskip"  # the contender that the others are compared with
 DENSE = "dense"
 MOST_DECODE_TOKENS = 128
 
+_MOST_FINALISTS = 2
+_CLOSE_TRIAL = 1.25  # a trial that takes this many times the quickest may yet be the better one
 _SAMPLED_TOKENS = 509
 _FLOAT32_EPS = torch.finfo(torch.float32).eps
 
@@ -66,6 +68,7 @@ class Contest:
     read_floor_us: float | None = None
     packed_over_stored: float | None = None  # the packed bytes over those of the stored values alone
     light: bool = False  # its calls are too short to throttle a GPU
+    budget_s: float = _timing.ROUNDS_BUDGET_S  # for the rounds of wall times
 
 
 @dataclass(frozen=True)
@@ -175,6 +178,18 @@ def measure(case: Case, device: torch.device) -> Result:
     return Result(case, [setup])
 
 
+def shortlist(variants: Sequence[Contender], device: torch.device) -> tuple[list[str | None], list[Entry]]:
+    """Tries a peer's variants briefly. Gives those that may be its quickest, and an untimed entry for each other."""
+    entries = [Entry(contender.name, contender.variant) for contender in variants]
+    times: dict[str | None, float] = {}
+    for contender, entry in zip(variants, entries, strict=True):
+        with recording_errors(entry):
+            times[entry.variant] = _timing.trial_s(contender.prepare()[0], contender.check, device)
+    ranked = sorted(times, key=times.__getitem__)[:_MOST_FINALISTS]
+    leaders = [variant for variant in ranked if times[variant] <= _CLOSE_TRIAL * times[ranked[0]]]
+    return leaders, [entry for entry in entries if entry.variant not in leaders]
+
+
 def _run(case: Case, contest: Contest, device: torch.device) -> Result:
     result = Result(case, [], contest.kernel, contest.read_floor_us, contest.packed_over_stored)
     eager: list[tuple[Entry, Sequence[Call]]] = []
@@ -193,7 +208,8 @@ def _run(case: Case, contest: Contest, device: torch.device) -> Result:
                 entry.us = _timing.graph_us(list(calls) * repeats, rough=contender.slow, light=contest.light)
             else:
                 eager.append((entry, calls))
-    for (entry, _), us in zip(eager, _timing.interleaved_us([calls for _, calls in eager], device), strict=True):
+    times = _timing.interleaved_us([calls for _, calls in eager], device, contest.budget_s)
+    for (entry, _), us in zip(eager, times, strict=True):
         entry.us = us
     return result
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 import nullskip as ns
 from nullskip._format import type_name
-from nullskip.bench import _machine, _timing, _tuner, _weights
+from nullskip.bench import _layouts, _machine, _timing, _tuner, _weights
 from nullskip.bench._contest import (
     DENSE,
     SUBJECT,
@@ -24,6 +24,8 @@ from nullskip.bench._contest import (
     check_product,
     measure,
 )
+from nullskip.bench._layouts import MM, MV
+from nullskip.bench._quantized import Codes
 from nullskip.bench._weights import Factor, RandomWeights
 
 NAME = "layers"
@@ -33,22 +35,19 @@ CSR_NAMES = {"cuda": "cuSPARSE", "cpu": "torch CSR"}
 
 _CSR_SLACK = 8  # cuSPARSE may round a row's partial sums
 
-Product = Callable[[Tensor, Any], Tensor]
-
 
 class Layer:
     """One weight on the device, packed, with what the contests at all token counts share."""
 
-    def __init__(self, factors: Sequence[Factor]) -> None:
+    def __init__(self, factors: Sequence[Factor], activations: torch.dtype | None = None) -> None:
         factors = [factor.rounded() for factor in factors]
-        self.packed = _weights.pack(factors)
+        self.packed = _weights.pack(factors, activations)
         self.matrices = [factor.matrix for factor in reversed(factors)]  # in the order that x meets them
         self.non_zeros = [int(factor.matrix.count_nonzero()) for factor in factors]
 
     @cached_property
-    def csr(self) -> list[tuple[Tensor, ...]]:
-        matrices = [matrix.to_sparse_csr() for matrix in self.matrices]
-        return [(each.crow_indices().int(), each.col_indices().int(), each.values()) for each in matrices]
+    def csr(self) -> list[Tensor]:
+        return [_layouts.convert(matrix, torch.sparse_csr) for matrix in self.matrices]
 
     def traits(self) -> dict[str, Any]:
         sizes, dense_bytes = [m.numel() for m in reversed(self.matrices)], self.packed.numel() * self.packed.itemsize
@@ -66,29 +65,19 @@ class Layer:
             copies: list[Any] = [self.packed.clone() for _ in range(_copies(self.packed.nbytes, cold))]
             return [partial(ns.linear, x, copy) for copy in copies]
 
-        return Contender(name, calls, _checker(x, self.matrices), ours=True)
+        seen = x if self.packed.activations is None else Codes.of_tokens(x, self.packed.activations).values()
+        return Contender(name, calls, checker(seen, self.matrices), ours=True)
 
     def csr_contenders(self, x: Tensor, cold: bool) -> Iterator[Contender]:
         """At its best: with 32-bit indices, and with x and y feature-major."""
 
-        def calls(product: Product, operand: Tensor) -> list[_timing.Call]:
-            def call(matrices: Sequence[Tensor]) -> Tensor:
-                return reduce(lambda y, matrix: product(matrix, y), matrices, operand).view(-1, len(x)).t()
+        def calls(product: _layouts.Product) -> list[_timing.Call]:
+            return product.calls(self.csr, x, cold)
 
-            def copy() -> list[Tensor]:
-                return [
-                    torch.sparse_csr_tensor(*(part.clone() for part in parts), m.shape, check_invariants=False)  # type: ignore[call-arg, arg-type]
-                    for parts, m in zip(self.csr, self.matrices, strict=True)
-                ]
-
-            nbytes = sum(part.nbytes for parts in self.csr for part in parts)
-            return [partial(call, copy()) for _ in range(_copies(nbytes, cold))]
-
-        name, check = CSR_NAMES[x.device.type], partial(_checker(x, self.matrices), slack=_CSR_SLACK)
+        name, check = CSR_NAMES[x.device.type], partial(checker(x, self.matrices), slack=_CSR_SLACK)
         if len(x) == 1:
-            yield Contender(name, partial(calls, torch.mv, x[0]), check, "mv")
-        columns = x.t().clone(memory_format=torch.contiguous_format)
-        yield Contender(name, partial(calls, torch.mm, columns), check, "mm", slow=not cold)
+            yield Contender(name, partial(calls, MV), check, MV.name)
+        yield Contender(name, partial(calls, MM), check, MM.name, slow=not cold)
 
 
 @dataclass(frozen=True)
@@ -137,13 +126,8 @@ class Bench:
 
     def _dense_entries(self, case: Case, name: str, sizes: Sequence[torch.Size], dtype: torch.dtype) -> list[Entry]:
         def contest() -> Contest:
-            random = RandomWeights(dtype, self.device)
-            x = random.normal(case.shape.tokens, case.shape.in_features)
-            matrices = [random.even(rows, columns, 1) for rows, columns in sizes]
-            # As many copies as at half the bytes, so that about as many calls share the launch of their graph.
-            count = _copies(sum(matrix.nbytes for matrix in matrices) // 2, case.shape.is_decode)
-            calls = [partial(reduce, F.linear, [matrix.clone() for matrix in matrices], x) for _ in range(count)]
-            return Contest([Contender(name, lambda: calls, _checker(x, matrices))])
+            x = RandomWeights(dtype, self.device, seed=1).normal(case.shape.tokens, case.shape.in_features)
+            return Contest([dense_contender(name, x, sizes, cold=case.shape.is_decode)])
 
         key = (*sizes, case.shape.tokens, dtype)
         if key not in self._dense:
@@ -152,11 +136,24 @@ class Bench:
         return self._dense[key]
 
 
+def dense_contender(name: str, x: Tensor, sizes: Sequence[tuple[int, ...]], *, cold: bool) -> Contender:
+    """A product with a random matrix of each size in turn. They have no zeros."""
+    random = RandomWeights(x.dtype, x.device)
+    matrices = [random.even(rows, columns, 1) for rows, columns in sizes]
+
+    def calls() -> list[_timing.Call]:
+        # As many copies as at half the bytes, so that about as many calls share the launch of their graph.
+        count = _copies(sum(matrix.nbytes for matrix in matrices) // 2, cold)
+        return [partial(reduce, F.linear, [matrix.clone() for matrix in matrices], x) for _ in range(count)]
+
+    return Contender(name, calls, checker(x, matrices))
+
+
 def _copies(nbytes: int, cold: bool) -> int:
     return _timing.cold_copies(nbytes) if cold else 1
 
 
-def _checker(x: Tensor, matrices: Sequence[Tensor]) -> Callable[..., None]:
+def checker(x: Tensor, matrices: Sequence[Tensor]) -> Callable[..., None]:
     """A feature's rounding errors grow with its row's norm, and real rows differ widely."""
     expected, variances = x.float(), torch.ones(x.shape[1], device=x.device)
     for matrix in map(Tensor.float, matrices):

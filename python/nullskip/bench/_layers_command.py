@@ -4,7 +4,6 @@ import argparse
 import csv
 import json
 import sys
-import warnings
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from itertools import product
@@ -17,7 +16,7 @@ from torch import Tensor
 from nullskip._format import type_name
 from nullskip._sparsify import _LEAST_SPARSITY, _sparsity
 from nullskip._table import printable
-from nullskip.bench import _layers, _machine, _options, _report, _semi, _sources, _terminal
+from nullskip.bench import _layers, _layouts, _machine, _options, _report, _semi, _sources, _terminal
 from nullskip.bench._block import percent
 from nullskip.bench._contest import Entry, Result, recording_errors
 from nullskip.bench._layers import Bench, Label, Layer
@@ -67,8 +66,7 @@ def run(options: argparse.Namespace, device: torch.device) -> list[str]:
         _terminal.require_folder_of("--output", options.output)
     tokens = list(dict.fromkeys(options.tokens or [1]))
     bench = Bench(tokens, device, csr=not options.no_cusparse, tuned=options.tune_kernel_params)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Sparse (invariant checks|.* tensor support is in beta)")
+    with _layouts.without_warnings():
         outcome = _measure_stored(options, bench) if options.path else _measure_random(options, bench)
     results = [each for group in _report.split(outcome.results, lambda result: result.case.group) for each in group]
     failures = outcome.failures + _report.failures(results)
@@ -111,11 +109,7 @@ def _measure_random(options: argparse.Namespace, bench: Bench) -> _Outcome:
 
     def measure(types: tuple[Any, Any], pattern: str, sparsity: float, shape: tuple[int, int]) -> None:
         random, name = RandomWeights(types[0], bench.device), f"{pattern} {percent(sparsity)}"
-        if pattern == DOUBLE:
-            factors = [Factor(matrix, storage=types[1]) for matrix in random.double(*shape, sparsity)]
-        else:
-            factors = [Factor(random.pruned(*shape, pattern, sparsity), pattern, types[1])]
-        even = Layer(factors)
+        even = Layer(random.factors(*shape, pattern, sparsity, types[1]))
         outcome.results += bench.measure(Label(name, name, sparsity), even)
         if skews(pattern, sparsity):
             skewed = Layer([Factor(random.skewed(*shape, even.non_zeros[0]), storage=types[1])])

@@ -10,16 +10,17 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 import nullskip as ns
 from nullskip._format import type_name
 from nullskip._layers import Layer, find_layers
 from nullskip._table import printable
-from nullskip.bench import _models, _timing, _tuner, _weights
+from nullskip.bench import _generation, _models, _timing, _tuner, _weights
 from nullskip.bench._block import percent
 from nullskip.bench._contest import DENSE, Entry, check_tokens, recording_errors
 from nullskip.bench._decoder import Decoder, decoder_layers
@@ -42,6 +43,8 @@ _CACHE_MULTIPLE = 16
 # The largest relative error of a token's logits. Rounding alone adds up over a model's layers.
 _TOLERANCE = {torch.float32: 0.002, torch.float16: 0.05, torch.bfloat16: 0.25}
 
+Round = Callable[[], tuple[float, float]]  # gives the seconds of the prompt, and those of all new tokens
+
 
 class Variant(NamedTuple):
     pattern: str
@@ -63,6 +66,7 @@ class Setup:
     compiled: bool
     tuned: bool  # by the compiler
     tuned_kernel_params: bool = False
+    generate: bool = False  # through transformers' own loop, and not our decoder
 
 
 @dataclass
@@ -108,7 +112,7 @@ def build(setup: Setup, device: torch.device) -> Any:
             model = transformers.AutoModelForCausalLM.from_config(transformers.LlamaConfig(**sizes), dtype=setup.dtype)
     else:
         model = _models.load_causal(setup.model, setup.dtype)
-        if not getattr(model, "_supports_attention_backend", False):
+        if not setup.generate and not getattr(model, "_supports_attention_backend", False):
             raise UsageError(f"{type(model).__name__} cannot take another attention function; give a newer kind")
         if setup.layers:
             layers = decoder_layers(model)
@@ -139,32 +143,48 @@ def _try(model: Any, variant: Variant, setup: Setup, run: Run, tell: Callable[[s
             _tuner.tune(model, [1, setup.prompt_tokens], bar=True)
     run.weight_bytes = sum(parameter.nbytes for parameter in model.parameters())
 
+    if setup.generate:
+        tell("checking and timing")
+        _reset_peak(device)
+        logits = _generation.forced_logits(model, ids, setup.prompt_tokens)
+        time_round: Round = partial(_generation.timed_s, model, ids[:, :-checked], setup.new_tokens)
+    else:
+        logits, time_round = _decode(model, ids, setup, tell)
+    run.logits_error = check_tokens("the logits", logits, expected, _TOLERANCE[setup.dtype])
+
+    prompt_s, steps_s = map(statistics.median, zip(*(time_round() for _ in range(ROUNDS)), strict=True))
+    run.prompt_us, run.us = prompt_s * 1e6, steps_s * 1e6 / setup.new_tokens
+    run.peak_bytes = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else None
+
+
+def _decode(model: Any, ids: Tensor, setup: Setup, tell: Callable[[str], None]) -> tuple[Tensor, Round]:
+    """The decoder's logits after the prompt and after each later token of `ids`, and a round of its timing."""
+    device = model.device
     tell("compiling" if setup.compiled else "warming up")
     length = -(-(setup.prompt_tokens + setup.new_tokens) // _CACHE_MULTIPLE) * _CACHE_MULTIPLE
-    decoder = Decoder(model, ids[:, :-checked], length)
+    decoder = Decoder(model, ids[:, : setup.prompt_tokens], length)
     if setup.compiled:
         decoder.compile({"coordinate_descent_tuning": True} if setup.tuned else None)
     decoder.read_prompt()
     decoder.step()
 
     tell("checking and timing")
-    if device.type == "cuda":
-        gc.collect()
-        torch.cuda.reset_peak_memory_stats(device)
+    _reset_peak(device)
     read_prompt, step = (_timing.replayable(call, device) for call in (decoder.read_prompt, decoder.step))
     read_prompt()
     logits = [decoder.logits.clone()]
-    for token in ids[0, -checked:]:
+    for token in ids[0, setup.prompt_tokens :]:
         decoder.token.copy_(token)
         step()
         logits.append(decoder.logits.clone())
-    run.logits_error = check_tokens("the logits", torch.stack(logits), expected, _TOLERANCE[setup.dtype])
-
     steps = [step] * setup.new_tokens
-    rounds = [(_timing.wall_s([read_prompt], device), _timing.wall_s(steps, device)) for _ in range(ROUNDS)]
-    prompt_s, steps_s = map(statistics.median, zip(*rounds, strict=True))
-    run.prompt_us, run.us = prompt_s * 1e6, steps_s * 1e6 / setup.new_tokens
-    run.peak_bytes = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else None
+    return torch.stack(logits), lambda: (_timing.wall_s([read_prompt], device), _timing.wall_s(steps, device))
+
+
+def _reset_peak(device: torch.device) -> None:
+    if device.type == "cuda":
+        gc.collect()
+        torch.cuda.reset_peak_memory_stats(device)
 
 
 def _linear_layers(model: Any) -> list[Layer]:

@@ -41,6 +41,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--new-tokens", type=_options.tokens, default=64, metavar="COUNT", help="(default: %(default)s)")
     compiling = parser.add_mutually_exclusive_group().add_argument
     compiling("--no-compile", action="store_true", help="leave the layers uncompiled; a GPU still replays a graph")
+    compiling("--generate", action="store_true", help="time transformers' own generate(), uncompiled and with no graph")
     compiling(
         "--tune", action="store_true", help="let the compiler tune its kernels, dense products too, which is slow"
     )
@@ -57,9 +58,10 @@ def run(options: argparse.Namespace, device: torch.device) -> list[str]:
         options.layers,
         dtype,
         *tokens,
-        compiled=not options.no_compile,
+        compiled=not (options.no_compile or options.generate),
         tuned=options.tune,
         tuned_kernel_params=options.tune_kernel_params,
+        generate=options.generate,
     )
     runs = _llm.measure(setup, list(dict.fromkeys(options.variant or map(_variant, _VARIANTS))), device)
     rows = [_row(each, runs[0]) for each in runs]
@@ -105,7 +107,8 @@ def _row(run: Run, dense: Run) -> dict[str, Any]:
 def _title(setup: Setup) -> str:
     model = setup.model or "Llama-2-7B's shape with random weights"
     layers = f", at most {setup.layers} layers" if setup.layers else ""
+    way = "through generate" if setup.generate else "compiled" if setup.compiled else "uncompiled"
     return (
-        f"{model}{layers}, {type_name(setup.dtype)}, {'compiled' if setup.compiled else 'uncompiled'}; "
+        f"{model}{layers}, {type_name(setup.dtype)}, {way}; "
         f"{setup.new_tokens} tokens after a prompt of {setup.prompt_tokens}"
     )

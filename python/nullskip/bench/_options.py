@@ -26,7 +26,9 @@ def add_choices(parser: argparse.ArgumentParser, flag: str, metavar: str, names:
 
 
 def add_common(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", type=_device, help="cpu, cuda or cuda:N (default: a GPU if there is one)")
+    """A benchmark for one device has set that as its default, and gets no flag for it."""
+    if parser.get_default("device") is None:
+        parser.add_argument("--device", type=_device, help="cpu, cuda or cuda:N (default: a GPU if there is one)")
     parser.add_argument("--threads", type=count, help="CPU threads (default: PyTorch's)")
     parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
 

@@ -24,6 +24,8 @@ SHORTEST_SAMPLE_S = 0.003  # long beside the clock's resolution and a synchroniz
 FEWEST_ROUNDS = 5
 MOST_ROUNDS = 41
 ROUNDS_BUDGET_S = 0.8
+MOST_TRIALS = 5
+TRIALS_BUDGET_S = 0.15
 
 # A GPU at its power limit swings about its steady clock for a while, by several percent.
 SETTLING_S = 1.5
@@ -52,17 +54,29 @@ def replayable(call: Call, device: torch.device) -> Call:
     return _captured([call]).replay if device.type == "cuda" else call
 
 
-def interleaved_us(contenders: Sequence[Sequence[Call]], device: torch.device) -> list[float]:
+def interleaved_us(
+    contenders: Sequence[Sequence[Call]], device: torch.device, budget_s: float = ROUNDS_BUDGET_S
+) -> list[float]:
     """Each contender's median wall microseconds a call. They take turns, so that a noisy host slows all alike."""
     batches = [_long_enough(calls, device) for calls in contenders]
     samples: list[list[float]] = [[] for _ in batches]
-    deadline = time.perf_counter() + ROUNDS_BUDGET_S
+    deadline = time.perf_counter() + budget_s
     for finished in range(MOST_ROUNDS):
         if finished >= FEWEST_ROUNDS and time.perf_counter() > deadline:
             break
         for batch, times in zip(batches, samples, strict=True):
             times.append(wall_s(batch, device) * 1e6 / len(batch))
     return [statistics.median(times) for times in samples]
+
+
+def trial_s(call: Call, check: Callable[[Any], None], device: torch.device) -> float:
+    """The least wall time of a few calls, or that of one long call, to rank by. The first call's result is checked."""
+    results: list[Any] = []
+    times = [wall_s([lambda: results.append(call())], device)]
+    check(results.pop())
+    while len(times) < MOST_TRIALS and sum(times) < TRIALS_BUDGET_S:
+        times.append(wall_s([call], device))
+    return min(times)
 
 
 def sustained_us(call: Call, device: torch.device) -> float:

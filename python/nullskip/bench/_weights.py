@@ -1,4 +1,4 @@
-"""Pruned weights for `bench layers`, `llm` and `tuning`: random ones, and what it takes to pack and check any."""
+"""Pruned weights for the benchmarks of any pattern: random ones, and what it takes to pack and check any."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -38,8 +38,8 @@ class Factor(NamedTuple):
         return self._replace(matrix=codes.mul_(scales).to(self.matrix.dtype))
 
 
-def pack(factors: Sequence[Factor]) -> ns.SparseWeight:
-    a, *others = (ns.pack(matrix, pattern, dtype=storage) for matrix, pattern, storage, _ in factors)
+def pack(factors: Sequence[Factor], activations: torch.dtype | None = None) -> ns.SparseWeight:
+    a, *others = (ns.pack(f.matrix, f.pattern, dtype=f.storage, activations=activations) for f in factors)
     return ns.pack((a, others[0])) if others else a
 
 
@@ -84,6 +84,14 @@ class RandomWeights:
     def double(self, out_features: int, in_features: int, sparsity: float) -> tuple[Tensor, Tensor]:
         inner, (of_a, of_b) = min(out_features, in_features), double_densities(out_features, in_features, sparsity)
         return self.even(out_features, inner, of_a), self.even(inner, in_features, of_b)
+
+    def factors(
+        self, rows: int, columns: int, pattern: str, sparsity: float, storage: torch.dtype | None = None
+    ) -> list[Factor]:
+        """Of a weight in any pattern."""
+        if pattern == DOUBLE:
+            return [Factor(matrix, storage=storage) for matrix in self.double(rows, columns, sparsity)]
+        return [Factor(self.pruned(rows, columns, pattern, sparsity), pattern, storage)]
 
     def _uniform(self, *size: int) -> Tensor:
         return torch.rand(size, generator=self._generator, device=self.device)
