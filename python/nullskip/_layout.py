@@ -18,7 +18,7 @@ _PLACES_BYTES = 2
 _SCALES_ALIGNMENT = 16
 
 # Each 2:4 layout keeps runs of this many rows together.
-_ROW_MULTIPLES = {PORTABLE: 1, CPU_LAYOUT: 8, CUDA_LAYOUT: 64}
+_ROW_MULTIPLES = {PORTABLE: 1, CPU_LAYOUT: 16, CUDA_LAYOUT: 64}
 
 
 def _sections(packed: Tensor, form: Format) -> tuple[Tensor, ...]:

@@ -174,7 +174,7 @@ def test_share_memory_shares_the_bytes():
     assert_near(model(torch.ones(32)), dense(torch.ones(32)))
 
 
-@pytest.mark.parametrize("rows", [5, 8, 64, 72])
+@pytest.mark.parametrize("rows", [5, 8, 16, 64, 80])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 @pytest.mark.parametrize("layout", [_format.PORTABLE, _format.CPU_LAYOUT, _format.CUDA_LAYOUT])
 def test_what_python_knows_of_the_layouts_agrees_with_the_core(layout, dtype, rows):

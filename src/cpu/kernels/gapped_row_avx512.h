@@ -46,55 +46,79 @@ NULLSKIP_INLINE Floats gather_near(const float* from, __m512i places) {
 
 struct Turns {
   static constexpr int kMost = 32 * kBatchTurns;
-  static constexpr std::uint64_t kOnes = 0x0101010101010101;
 
-  using Longs [[gnu::vector_size(64)]] = std::uint64_t;  // a lane is a turn
-
-  template <int kByte>
-  NULLSKIP_INLINE static Longs repeated(Longs v) {
-    constexpr Longs kPlaces = (Longs{0, 8, 0, 8, 0, 8, 0, 8} + kByte) * kOnes;
-    return bits_as<Longs>(_mm512_shuffle_epi8(bits_as<__m512i>(v), bits_as<__m512i>(kPlaces)));
+  template <int kPairs>
+  NULLSKIP_INLINE Floats inputs(std::int64_t turn) const {
+    const __m512i at = _mm512_cvtepu8_epi32(load_bits<__m128i>(places[turn]));
+    if (kPairs == kRowVariants || places[turn][kLanes - 1] < kPairs * kPairColumns) [[likely]] {
+      return gather_near<kPairs>(lines[turn], at);
+    }
+    return gather_near<kRowVariants>(opaque(lines[turn]), at);
   }
 
-  // Fills a batch from some steps, or 16 if there are more. In each lane `start` is one past the column before.
-  NULLSKIP_INLINE void locate(int first, const std::uint32_t* gaps, std::int64_t steps, Longs& start) {
+  alignas(kCacheLine) std::uint8_t places[kMost][kLanes];  // from the line's start
+  const float* lines[kMost];
+};
+
+// The first pass. A lane of Longs is a turn, and one of Words a step.
+class Locator {
+ public:
+  // `column` is one past that of the entry before, and counts from `staged`.
+  NULLSKIP_INLINE Locator(const float* staged, std::int64_t column)
+      : next_(reinterpret_cast<std::uintptr_t>(staged + column) / sizeof(float) - Longs{}),
+        nibbles_(in_register(all(0x0F0F0F0FU))),
+        ones_(in_register(all(0x01010101U))),
+        last_lane_(in_register(kLanes - 1 - Longs{})) {}
+
+  [[nodiscard]] NULLSKIP_INLINE std::int64_t column(const float* staged) const {
+    return static_cast<std::int64_t>(next_[0] - reinterpret_cast<std::uintptr_t>(staged) / sizeof(float));
+  }
+
+  // Fills a batch of turns from some steps, or from 16 if there are more.
+  NULLSKIP_INLINE void locate(const std::uint32_t* gaps, std::int64_t steps, Turns& turns, int first) {
     static_assert(unstructured::gap_shift(1) == 8 && unstructured::gap_shift(4) == 4);
     const auto present = static_cast<__mmask16>((1U << std::min<std::int64_t>(steps, kLanes)) - 1);
-    const auto words = bits_as<Longs>(_mm512_maskz_loadu_epi32(present, gaps));
-    const Longs even = words & 0xFFFFFFFFU;
-    const Longs odd = words >> 32;
+    const auto words = bits_as<Words>(_mm512_maskz_loadu_epi32(present, gaps));
 
-    // A gap a byte, and then their running sums.
-    const Longs low = ((even | even << 28) & 15 * kOnes) * kOnes;
-    const Longs high = ((odd | odd << 28) & 15 * kOnes) * kOnes + repeated<7>(low);
-    const Longs spans = high >> 56;
+    // The running sums of each step's first four gaps and of its last four, a byte each.
+    const Words low = (words & nibbles_) * ones_;
+    const Words high = (words >> 4 & nibbles_) * ones_ + shuffled<0x07070707'03030303>(low);
+    const Words of_first_step = shuffled<0x03030303'80808080>(high);
+    const Longs spans = bits_as<Longs>(high + of_first_step) >> 56;
+
     auto ends = bits_as<__m512i>(spans);
     ends += _mm512_alignr_epi64(ends, __m512i{}, 7);
     ends += _mm512_alignr_epi64(ends, __m512i{}, 6);
     ends += _mm512_alignr_epi64(ends, __m512i{}, 4);
+    const Longs starts = next_ + bits_as<Longs>(ends) - spans;
+    next_ += bits_as<Longs>(_mm512_permutexvar_epi64(bits_as<__m512i>(last_lane_), ends));
 
-    const Longs starts = start + bits_as<Longs>(ends) - spans;
-    const Longs lead = repeated<0>(starts % kLanes) - kOnes;
-    const auto a = bits_as<__m512i>(low + lead);
-    const auto b = bits_as<__m512i>(high + lead);
-    store_bits(places[first], _mm512_permutex2var_epi64(a, _mm512_setr_epi64(0, 8, 1, 9, 2, 10, 3, 11), b));
-    store_bits(places[first + 4], _mm512_permutex2var_epi64(a, _mm512_setr_epi64(4, 12, 5, 13, 6, 14, 7, 15), b));
-    store_bits(lines + first, starts / kLanes * kLanes);
-    start += bits_as<Longs>(_mm512_permutexvar_epi64(_mm512_set1_epi64(7), ends));
+    const Longs leads = starts & last_lane_;
+    const Words offsets = shuffled<0>(bits_as<Words>(leads)) + of_first_step - ones_;
+    const auto a = bits_as<__m512i>(low + offsets);
+    const auto b = bits_as<__m512i>(high + offsets);
+    constexpr Ints kDealt = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
+    store_bits(turns.places[first], _mm512_permutex2var_epi32(a, bits_as<__m512i>(kDealt), b));
+    store_bits(turns.places[first + 4], _mm512_permutex2var_epi32(a, bits_as<__m512i>(kDealt + 8), b));
+    store_bits(static_cast<void*>(turns.lines + first), (starts - leads) * sizeof(float));
   }
 
-  template <int kPairs>
-  NULLSKIP_INLINE Floats inputs(int turn, const float* staged) const {
-    const __m512i at = _mm512_cvtepu8_epi32(load_bits<__m128i>(places[turn]));
-    const float* from = opaque(staged + lines[turn]);
-    if (kPairs == kRowVariants || places[turn][kLanes - 1] < kPairs * kPairColumns) [[likely]] {
-      return gather_near<kPairs>(from, at);
-    }
-    return gather_near<kRowVariants>(opaque(from), at);
+ private:
+  using Longs [[gnu::vector_size(64)]] = std::uint64_t;
+
+  // Each byte of kFrom names one of its turn's, or with 0x80 a zero.
+  template <std::uint64_t kFrom>
+  NULLSKIP_INLINE static Words shuffled(Words v) {
+    constexpr Longs kPlaces = Longs{0, 8, 0, 8, 0, 8, 0, 8} * 0x0101010101010101 + kFrom;
+    return bits_as<Words>(_mm512_shuffle_epi8(bits_as<__m512i>(v), bits_as<__m512i>(kPlaces)));
   }
 
-  alignas(kCacheLine) std::uint8_t places[kMost][kLanes];
-  std::uint64_t lines[kMost];  // in floats, from the window's start
+  Longs next_;  // an address, in floats
+
+  // GCC would build these anew for each batch.
+  Words nibbles_;
+  Words ones_;
+  Longs last_lane_;
 };
 
 // One or two, without a branch.
@@ -108,10 +132,11 @@ NULLSKIP_INLINE Floats load_steps(const T* values, int steps) {
 template <class T, int kPairs>
 float row_product(const unstructured::Entries& weight, Cursor& cursor, Range columns, const float* staged) {
   using unstructured::kStepEntries;
+  constexpr bool kPrefetchesTurns = sizeof(T) > 1;  // a batch of codes is only two lines
   Turns turns;
-  Floats totals[2] = {};
-  Turns::Longs start = static_cast<std::uint64_t>(cursor.column + 1 - columns.first) - Turns::Longs{};
-  const auto in_window = [&] { return static_cast<std::int64_t>(start[0]) < columns.count; };
+  Floats total = {};
+  Locator locator(staged, cursor.column + 1 - columns.first);
+  const auto in_window = [&] { return locator.column(staged) < columns.count; };
   while (cursor.next < cursor.end && in_window()) {
     const T* values = reinterpret_cast<const T*>(weight.values()) + std::int64_t{cursor.next} * kStepEntries;
     const std::uint32_t* gaps = weight.gaps() + cursor.next;
@@ -119,21 +144,20 @@ float row_product(const unstructured::Entries& weight, Cursor& cursor, Range col
     int steps = 0;
     for (; steps < most && in_window(); steps += kLanes) {
       prefetch<Cache::l1>(gaps + steps, kStreamAhead / 4);
-      turns.locate(steps / 2, gaps + steps, most - steps, start);
+      if (!kPrefetchesTurns) prefetch<Cache::l1>(values + steps * kStepEntries, 2 * kStreamAhead, kBatchTurns * kLanes);
+      locator.locate(gaps + steps, most - steps, turns, steps / 2);
     }
     steps = std::min(steps, most);
     cursor.next += steps;
     const int last = (steps - 1) / 2;
-    for (int turn = 0; turn < last; ++turn, values += kLanes) {
-      prefetch<Cache::l1>(values, 2 * kStreamAhead);
-      const Floats sum = fma(load_vector(values), turns.inputs<kPairs>(turn, staged), totals[0]);
-      totals[0] = totals[1];
-      totals[1] = sum;
+    for (std::int64_t turn = 0; turn < last; ++turn, values += kLanes) {
+      if (kPrefetchesTurns) prefetch<Cache::l1>(values, 2 * kStreamAhead);
+      total = fma(load_vector(values), turns.inputs<kPairs>(turn), total);
     }
-    totals[0] = fma(load_steps(values, steps - 2 * last), turns.inputs<kPairs>(last, staged), totals[0]);
+    total = fma(load_steps(values, steps - 2 * last), turns.inputs<kPairs>(last), total);
   }
-  cursor.column = static_cast<std::int32_t>(static_cast<std::int64_t>(start[0]) + columns.first - 1);
-  return sum_of_lanes(totals[0] + totals[1]);
+  cursor.column = static_cast<std::int32_t>(locator.column(staged) + columns.first - 1);
+  return sum_of_lanes(total);
 }
 
 }  // namespace nullskip::cpu::avx512
