@@ -12,6 +12,7 @@ from torch.nn.utils import prune as torch_prune
 import nullskip as ns
 from front_end import assert_near, assert_same, runs_sparse
 from nullskip._compress import Recipe, run
+from nullskip._solvers import SOLVERS
 
 WIDTH = 32
 
@@ -90,6 +91,14 @@ def test_a_block_is_calibrated_on_the_compressed_ones_before_it(device, method):
         float((x @ (expected - weight).T).norm() / (x @ weight.T).norm()), 1e-3
     )
     assert f"{report.layers[2].error:.3f}" in str(report)
+
+
+def test_auto_starts_from_the_nearer_of_two_solvers(monkeypatch):
+    monkeypatch.setattr("nullskip._compress.solve.reconstruct", lambda _replay, start, *_: start)
+    dense = stack(depth=1)
+    expected = weights(compressed(dense, "2:4", method="sparsegpt")[0])
+    monkeypatch.setitem(SOLVERS, "admm", lambda weight, _, target: target.project(weight))
+    assert_same(weights(compressed(dense, "2:4")[0]), expected)
 
 
 def test_magnitude_needs_no_calibration(device):

@@ -38,9 +38,13 @@ def _solve(recipe: Recipe, weight: Tensor, inputs: Inputs | None) -> Factors:
         hessian = Hessian.of(inputs.hessian, min(_DAMPING * len(inputs.hessian) / inputs.tokens, 1))
     if recipe.pattern == "double":
         return double_sparse(weight, hessian, recipe.target.sparsity)
-    if hessian is None or recipe.method == "magnitude":
+    if inputs is None or hessian is None or recipe.method == "magnitude":
         return (recipe.target.project(weight),)
-    return (SOLVERS["admm" if recipe.method == "auto" else recipe.method](weight, hessian, recipe.target),)
+    if recipe.method != "auto":
+        return (SOLVERS[recipe.method](weight, hessian, recipe.target),)
+    # ADMM is nearer in most layers, but far worse where a few inputs dwarf the rest, as in GPT-2's attention.
+    rivals = (SOLVERS[method](weight, hessian, recipe.target) for method in ("admm", "sparsegpt"))
+    return (min(rivals, key=lambda pruned: output_error(weight, pruned, inputs.hessian)),)
 
 
 def _finish(recipe: Recipe, layer: Layer, dense: Tensor, factors: Factors, inputs: Inputs | None) -> Result:
