@@ -71,7 +71,8 @@ def test_the_output_is_a_whole_model(compress, device, kind, layers):
     assert report["calibration"] == {"source": "samples", "text": None, "tokens": 128, "context": 32}
 
     rows = [row for row in report["layers"] if row["pattern"] == "2:4"]
-    assert {row["name"]: row["nbytes"] for row in rows} == {name: w.nbytes for name, w in packed_weights().items()}
+    sizes = {name: w.to(device).nbytes for name, w in packed_weights().items()}
+    assert {row["name"]: row["nbytes"] for row in rows} == sizes
     assert len(rows) == layers
     assert all(0 < row["error"] < 1 for row in rows)
     assert report["dense_nbytes"] == sum(parameter.nbytes for parameter in dense.parameters())

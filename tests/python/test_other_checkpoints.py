@@ -139,8 +139,8 @@ def test_a_file_that_git_lfs_has_not_fetched(tmp_path, name):
 @pytest.mark.parametrize("module", ["q", "q.weight"], ids=["from 0.9", "before"])
 @pytest.mark.parametrize("semi", [True, False])
 def test_bitmasks(device, tmp_path, module, semi):
-    weight = (pruned if semi else scattered)(24, 44, dtype=torch.bfloat16)
-    tensors = bitmask_tensors(module, weight, semi) | {"q.bias": torch.ones(24)}
+    weight = (pruned if semi else scattered)(960, 92, dtype=torch.bfloat16)  # enough rows to save bytes on a GPU
+    tensors = bitmask_tensors(module, weight, semi) | {"q.bias": torch.ones(960)}
     state = ns.load(save_folder(tmp_path, tensors, {"sparsity_config": {}}, "compression_config"), device)
     assert patterns(state) == {"q.bias": None, "q.weight": "2:4" if semi else "unstructured"}
     assert_holds(state["q.weight"], weight.to(device))
