@@ -26,9 +26,15 @@ const LevelCode& level_code() { return *kLevels[static_cast<int>(level())]; }
 
 KernelTable kernels() {
   static const std::vector<const Kernel*> table = [] {
-    std::vector<const Kernel*> rows = {&semi::kReference, &block::kReference, &unstructured::kReference};
-    for (const LevelCode* code : kLevels) rows.insert(rows.begin(), code->kernels.begin(), code->kernels.end());
-    std::ranges::stable_sort(rows, {}, &Kernel::pattern);
+    std::vector<const Kernel*> rows;
+    for (const Kernel* reference : {&semi::kReference, &block::kReference, &unstructured::kReference}) {
+      for (std::size_t level = std::size(kLevels); level-- > 0;) {  // the highest wins a tie
+        for (const Kernel* row : kLevels[level]->kernels) {
+          if (row->pattern == reference->pattern) rows.push_back(row);
+        }
+      }
+      rows.push_back(reference);
+    }
     return rows;
   }();
   return table;

@@ -99,8 +99,8 @@ TEST(CpuEdges, OfEveryDensityAndType) {
 }
 
 TEST(CpuEdges, Int8IsExactAtItsExtremes) {
-  std::mt19937 random(1);
-  const auto extreme = [&] { return random() % 3 == 0 ? 127.0F : -128.0F; };
+  int index = 0;
+  const auto extreme = [&] { return ++index % 7 < 2 ? 127.0F : -128.0F; };
   for (const BlockShape block : {BlockShape{}, {16, 12}, {5, 4}, {64, 64}}) {
     for (const auto& [tokens, in] : {std::pair{1, 2049}, {17, 1027}, {97, 255}, {3, 5}}) {
       const Pattern pattern = block.rows == 0 ? Pattern::semi : Pattern::block;

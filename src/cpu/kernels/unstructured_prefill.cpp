@@ -106,7 +106,7 @@ void add_entries(const Entries& weight, Cursor* cursors, std::int64_t first_colu
 
 std::int64_t window_columns(const Problem& problem, const Tile& tile) {
   const double for_entries = kLeastEntries * million_weights(problem) / std::max(million_entries(problem), 1e-6);
-  const double columns = std::max(for_entries, static_cast<double>(kWindowBytes / 4 / token_pitch(tile)));
+  const double columns = std::max(for_entries, kWindowBytes / static_cast<double>(4 * token_pitch(tile)));
   return ceil_div(kBlockColumns, static_cast<std::int64_t>(std::max(kBlockColumns / columns + 0.5, 1.0)));
 }
 

@@ -57,8 +57,8 @@ template <Cache kInto>
 NULLSKIP_INLINE void prefetch(const void* base, std::int64_t offset, std::int64_t bytes = 1) {
   const std::uintptr_t first = reinterpret_cast<std::uintptr_t>(base) + offset;
   for (std::int64_t i = 0; i < bytes; i += kCacheLine) {
-    __builtin_prefetch(reinterpret_cast<const void*>(first + i), 0,
-                       static_cast<int>(kInto));  // NOLINT(performance-no-int-to-ptr)
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): as a pointer, it may not leave the weight
+    __builtin_prefetch(reinterpret_cast<const void*>(first + i), 0, static_cast<int>(kInto));
   }
 }
 
