@@ -74,13 +74,12 @@ struct Totals {
   Floats rows[kRows][kVectors];
 };
 
-// Narrow tiles take more rows, to keep 8 additions in flight. The next rows' sums and the next panel are prefetched at
-// the pace at which these are used.
+// Narrow tiles take more rows, to keep 8 additions in flight. The next panel is prefetched at the pace at which this
+// one is used.
 template <int kVectors>
 void accumulate(const Piece& piece, const float* x, float* sums, bool integers) {
   constexpr int kRows = kVectors == 1 ? 8 : 4 * kVectors + 4 <= kRegisters ? 4 : 2;
   constexpr std::int64_t kPitch = kVectors * kLanes;
-  constexpr std::int64_t kSumsBytes = kRows * kPitch * sizeof(float) / kBlockStrips;
   std::int64_t prefetched = 0;
   for (int row = 0; row < kPanelRows; row += kRows, sums += kRows * kPitch) {
     Totals<kRows, kVectors> totals;
@@ -92,7 +91,6 @@ void accumulate(const Piece& piece, const float* x, float* sums, bool integers) 
     for (std::int64_t strip = 0; strip < piece.strips; ++strip, prefetched += kRows * kStripSlots * piece.value_bytes) {
       const float* inputs = x + strip * kStripColumns * kPitch;
       prefetch<Cache::l2>(piece.next, prefetched, kRows * kStripSlots * sizeof(float));
-      prefetch<Cache::l1>(sums + kRows * kPitch, strip * kSumsBytes, kSumsBytes);
       totals.add_slots(piece.sparse.values + strip * kPanelStripValues + row,
                        piece.sparse.places + strip * kPanelRows + row, inputs);
       NULLSKIP_UNROLL
