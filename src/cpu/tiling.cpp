@@ -8,8 +8,7 @@
 namespace nullskip::cpu {
 namespace {
 
-constexpr double kLeastUsPerWorker = 15;  // less work than this does not pay for waking a thread
-constexpr double kWakeUs = 3;
+constexpr double kLeastUsPerWorker = 15;     // less work than this does not pay for waking a thread
 constexpr std::int64_t kRowValues = 16;      // that cost as much as an empty row
 constexpr std::int64_t kStackFloats = 6144;  // for calls so small that allocating a workspace would show
 
@@ -69,8 +68,10 @@ std::size_t Tiling::workspace_bytes() const {
   return floats <= kStackFloats ? 0 : static_cast<std::size_t>(floats) * sizeof(float) + kCacheLine;
 }
 
+// It rises with the serial time alone, so that the thread count never changes which kernel is chosen.
 double Tiling::estimated_us() const {
-  return workers_ <= 1 ? serial_us_ : serial_us_ / static_cast<double>(workers_) + kWakeUs;
+  const double unshared = std::min(serial_us_, kLeastUsPerWorker);
+  return unshared + (serial_us_ - unshared) / problem_.threads;
 }
 
 void Tiling::run(const Context& context) const {

@@ -86,6 +86,15 @@ TEST(CpuPlan, UsesTheBestInstructionSetAndTheRightRegime) {
   }
 }
 
+TEST(CpuPlan, IsTheSameOnAnyNumberOfThreads) {
+  const Format format{Pattern::block, Layout::cpu, DType::float32, 64, 4096, {16, 16}, 512};
+  for (int tokens = 1; tokens <= 40; ++tokens) {
+    for (const int threads : {2, 16}) {
+      EXPECT_STREQ(plan_on_cpu(format, tokens, threads).kernel, plan_on_cpu(format, tokens).kernel) << tokens;
+    }
+  }
+}
+
 TEST(CpuPlan, TheWorkspaceIsBoundedForEachThread) {
   EXPECT_EQ(plan_on_cpu(64, 64, 1, 16).workspace_bytes, 0);
   for (const std::int64_t tokens : {1, 8, 100, 1 << 30}) {
