@@ -132,7 +132,7 @@ def test_pack_refuses(weight, options, error, message):
 )
 def test_linear_refuses(arguments, message):
     with pytest.raises(TypeError, match=f"^linear: {message}"):
-        ns.linear(**{"x": torch.eye(4).to(E4M3), "w": ns.pack(torch.eye(4).to(E4M3)), **arguments})
+        ns.linear(**{"x": torch.eye(4).to(E4M3), "w": ns.pack(torch.eye(4).to(E4M3), "2:4"), **arguments})
 
 
 def test_e4m3_has_no_limit_on_its_inputs():

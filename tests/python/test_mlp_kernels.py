@@ -12,6 +12,7 @@ from kernel_cases import ACTIVATIONS, DTYPES, E4M3, INT8, Call, Case, each_kerne
 from nullskip._mlp import mlp
 
 kernel = each_kernel(lambda row: row.pattern == "block")
+integer_kernel = each_kernel(lambda row: row.pattern == "block", integers=True)
 prefill_kernel = each_kernel(lambda row: row.name.startswith("block.sm90.prefill."))
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 
@@ -66,6 +67,12 @@ def route_of(first, second, reference_device=None):
         wrong[route] = int((~within(y, x @ dense.T + bias, slack)).sum())
     assert min(wrong.values()) == 0, f"{first.case}, then {second.case}: the outputs off each model number {wrong}"
     return min(wrong, key=wrong.get)
+
+
+def test_the_integer_kernels_of_a_cpu_take_group_scales(integer_kernel):
+    for pattern, (hidden, tokens) in zip(cycle(integer_kernel.patterns), [(40, 3), (320, 200), (333, 37), (1088, 17)]):
+        case = Case(*RAGGED, tokens, torch.float32, pattern=pattern, storage_dtype=INT8, activation="gelu")
+        assert route_of(*two_layers(case, hidden, "cpu")) == "groups"
 
 
 def test_two_layers(kernel):

@@ -48,10 +48,10 @@ inline Patch next_patch(const block::Blocks& weight, const Tile& tile, std::int6
 }
 
 // `Form` says how the weight's values meet x:
-//   Stored, Value                      the weight's type, and a panel's
-//   kStoredInValue, kPanelColumns      how many columns make one of a panel, and how many of those a block of x has
-//   stage(problem, tile, columns)      fills the tile's x
-//   fill(patch, row, buffer, panel)    sets the panel's values, in the buffer if need be
+//   Stored, Value                          the weight's type, and a panel's
+//   kStoredInValue, kPanelColumns          how many columns make one of a panel, and how many of those a block of x has
+//   stage(problem, tile, columns, scales)  fills the tile's x, and any scales that it leaves to the panel
+//   fill(patch, row, buffer, panel)        sets the panel's values, in the buffer if need be
 // A block of columns in which the tile stores nothing costs only the search.
 template <class Form>
 void multiply_blocks(const Problem& problem, const Tile& tile) {
@@ -59,16 +59,17 @@ void multiply_blocks(const Problem& problem, const Tile& tile) {
   const block::Blocks weight(problem.weight);
   alignas(kCacheLine) typename Form::Value buffer[Form::kPanelColumns * kDenseRows];
   std::int32_t offsets[Form::kPanelColumns];
+  alignas(kCacheLine) float scales[kDenseTileTokens];
   for (std::int64_t column = 0; column < problem.in(); column += kBlockColumns) {
     const Range columns =
         Range{0, round_up<std::int64_t>(problem.in(), Form::kStoredInValue)}.part(column, kBlockColumns);
     Patch patch = next_patch(weight, tile, tile.features.first, columns);
-    if (!patch.empty()) Form::stage(problem, tile, block_at(problem, column, kBlockColumns));
+    if (!patch.empty()) Form::stage(problem, tile, block_at(problem, column, kBlockColumns), scales);
     for (bool last = false; !last && !patch.empty();) {
       const Range features = patch.features();
       last = features.end() == tile.features.end();
       const Patch next = last ? patch : next_patch(weight, tile, features.end(), columns);
-      DensePanel<typename Form::Value> panel{buffer, kDenseRows, offsets, 0};
+      DensePanel<typename Form::Value> panel{buffer, kDenseRows, offsets, 0, scales};
       for (std::int64_t index = 0; index < patch.runs(); ++index) {
         const Range run = patch.run(index);
         const auto pitch = static_cast<std::int32_t>(token_pitch(tile));

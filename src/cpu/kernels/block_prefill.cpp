@@ -20,7 +20,7 @@ struct InFloats {
   static constexpr int kStoredInValue = 1;
   static constexpr std::int64_t kPanelColumns = kBlockColumns;
 
-  static void stage(const Problem& problem, const Tile& tile, Range columns) {
+  static void stage(const Problem& problem, const Tile& tile, Range columns, float* /*scales*/) {
     stage_transposed(problem, tile, columns);
   }
 

@@ -24,7 +24,8 @@ struct DensePanel {
   std::int64_t pitch;
   const std::int32_t* offsets;  // of each column in x
   std::int64_t columns;
-  Value first_totals[kDenseRows] = {};  // only for words
+  const float* scales = nullptr;        // only for words: each token's, if its totals join the sums as floats
+  Value first_totals[kDenseRows] = {};  // likewise
 };
 
 // Memory that the next panels are made from. It is prefetched at an even pace, during the first tokens' products.
@@ -35,10 +36,12 @@ struct Upcoming {
 };
 
 template <int kRows, int kVectors, class Value>
-[[gnu::noinline]] void multiply_rows(const DensePanel<Value>& panel, int row, const float* x, float* sums,
-                                     std::int64_t pitch, bool integers, Upcoming& upcoming) {
+[[gnu::noinline]] void multiply_rows(const DensePanel<Value>& panel, int row, const Tile& tile, std::int64_t token,
+                                     float* sums, bool integers, Upcoming& upcoming) {
   using Vector = decltype(all(Value{}));
   constexpr bool kWords = std::is_same_v<Vector, Words>;
+  const float* const x = tile.x + token;
+  const std::int64_t pitch = token_pitch(tile);
   Vector totals[kRows][kVectors];
   NULLSKIP_UNROLL
   for (int r = 0; r < kRows; ++r) {
@@ -72,10 +75,13 @@ template <int kRows, int kVectors, class Value>
     NULLSKIP_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       float* to = sums + r * pitch + v * kLanes;
-      if constexpr (kWords) {
+      if constexpr (!kWords) {
+        add_totals(to, totals[r][v], integers);
+      } else if (integers) {
         store_bits(to, load_bits<Words>(to) + totals[r][v]);
       } else {
-        add_totals(to, totals[r][v], integers);
+        const Floats scales = load_vector(panel.scales + token + v * kLanes);
+        store_vector(to, fma(to_floats(bits_as<Ints>(totals[r][v])), scales, load_vector(to)));
       }
     }
   }
@@ -95,7 +101,7 @@ void multiply_panel(const DensePanel<Value>& panel, const Tile& tile, Range feat
       int row = 0;
       const auto take = [&](auto rows) {
         for (; row + rows() <= features.count; row += rows()) {
-          multiply_rows<rows(), kVectors>(panel, row, tile.x + token, sums + row * pitch, pitch, integers,
+          multiply_rows<rows(), kVectors>(panel, row, tile, token, sums + row * pitch, integers,
                                           token == 0 ? upcoming : nothing);
         }
       };

@@ -103,13 +103,20 @@ void multiply_semi(const Problem& problem, const Tile& tile) {
 }
 
 // For multiply_blocks. A word never straddles two blocks, and past the weight's edge a block holds zeros.
+template <std::int64_t kWords>
 struct InWords {
   using Stored = std::int8_t;
   using Value = std::uint32_t;
   static constexpr int kStoredInValue = kWordCodes;
-  static constexpr std::int64_t kPanelColumns = kBlockWords;
+  static constexpr std::int64_t kPanelColumns = kWords;
 
-  static void stage(const Problem& problem, const Tile& tile, Range columns) { stage_words(problem.x, tile, columns); }
+  static void stage(const Problem& problem, const Tile& tile, Range columns, float* scales) {
+    stage_words(problem.x, tile, columns);
+    for (std::int64_t token = 0; !has_integer_sums(problem) && token < token_pitch(tile); token += kLanes) {
+      const MatrixView groups = transposed(problem.group_scales.x);
+      store_vector(scales + token, load_vector(groups, columns.first / kScaleGroup, tile.tokens.first + token));
+    }
+  }
 
   static void fill(const Patch& patch, std::int64_t row, Value* buffer, DensePanel<Value>& panel) {
     ColumnReader<Stored> read(patch, row);
@@ -127,6 +134,12 @@ struct InWords {
     cancel_offset(panel);
   }
 };
+
+// With scales for groups of x, each group is a block of columns.
+void multiply_any_blocks(const Problem& problem, const Tile& tile) {
+  if (has_integer_sums(problem)) return multiply_blocks<InWords<kBlockWords>>(problem, tile);
+  multiply_blocks<InWords<kScaleGroup / kWordCodes>>(problem, tile);
+}
 
 constexpr double kWordCycles = kLevel == Level::avx512 ? 0.6 : 0.8;
 
@@ -156,7 +169,7 @@ constexpr TiledKernel kBlockInt8Prefill{.token_multiple = kLanes,
                                         .tile_features = 1024,
                                         .block_columns = kBlockWords,
                                         .serial_us = block_us,
-                                        .compute = multiply_blocks<InWords>,
+                                        .compute = multiply_any_blocks,
                                         .values_before = block_values_before};
 
 }  // namespace nullskip::cpu::NULLSKIP_LEVEL

@@ -35,7 +35,7 @@ constexpr Kernel kUnstructuredDecodeRow =
 #ifndef NULLSKIP_PORTABLE
 const char* supports_int8(const Problem& problem) {
   if (const char* reason = refusal(kLevel)) return reason;
-  if (!has_integer_sums(problem)) return "it needs an int8 x with no scales for groups of features";
+  if (problem.x.dtype != DType::int8) return "it needs an int8 x";
   const Format& format = problem.weight.format;
   return format.pattern == Pattern::block && format.block.cols % 4 != 0 ? "it needs blocks of 4n columns" : nullptr;
 }
