@@ -48,7 +48,7 @@ struct Turns {
   static constexpr int kMost = 32 * kBatchTurns;
 
   template <int kPairs>
-  NULLSKIP_INLINE Floats inputs(std::int64_t turn) const {
+  [[nodiscard]] NULLSKIP_INLINE Floats inputs(std::int64_t turn) const {
     const __m512i at = _mm512_cvtepu8_epi32(load_bits<__m128i>(places[turn]));
     if (kPairs == kRowVariants || places[turn][kLanes - 1] < kPairs * kPairColumns) [[likely]] {
       return gather_near<kPairs>(lines[turn], at);
@@ -121,11 +121,11 @@ class Locator {
   Longs last_lane_;
 };
 
-// One or two, without a branch.
+// One step or two, without a branch.
 template <class T>
 NULLSKIP_INLINE Floats load_steps(const T* values, int steps) {
-  const __m512i bytes =
-      _mm512_maskz_loadu_epi8(~std::uint64_t{0} >> (64 - steps * unstructured::kStepEntries * sizeof(T)), values);
+  const std::uint64_t present = _bzhi_u64(~std::uint64_t{0}, steps * unstructured::kStepEntries * sizeof(T));
+  const __m512i bytes = _mm512_maskz_loadu_epi8(present, values);
   return load_vector(reinterpret_cast<const T*>(&bytes));
 }
 

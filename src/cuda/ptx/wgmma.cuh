@@ -103,7 +103,8 @@ NULLSKIP_DEVICE void clear(Sum (&sums)[Count]) {
 // Width / 2 of each thread's sums. In 16 bits, Selector says which half of the threads supply the metadata.
 template <class T, int Width, int Selector, int Count>
 NULLSKIP_DEVICE void wgmma_sparse(SumOf<T> (&sums)[Count], u64 a, u64 b, u32 metadata, bool add) {
-  static_assert(Width <= 2 * Count && Width <= 256 && (Width == 16 || Width % 32 == 0) && Selector < sizeof(T));
+  static_assert(Width <= 2 * Count && Width <= 256 && (Width == 16 || Width % 32 == 0));
+  static_assert(Selector == 0 || (Selector == 1 && sizeof(T) == 2));
   NULLSKIP_SPARSE_WIDTH(16, 8, 9, 10, 11, 12)
   NULLSKIP_SPARSE_WIDTH(32, 16, 17, 18, 19, 20)
   NULLSKIP_SPARSE_WIDTH(64, 32, 33, 34, 35, 36)
