@@ -47,5 +47,9 @@ set_target_properties(nullskip_tests PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)
 target_compile_options(nullskip_tests PRIVATE "$<$<COMPILE_LANGUAGE:C>:-Wall;-Wextra;-Wpedantic>")
 target_link_libraries(nullskip_tests PRIVATE nullskip_objects GTest::gtest_main)
 
-add_test(NAME nullskip_tests COMMAND nullskip_tests)
-set_tests_properties(nullskip_tests PROPERTIES TIMEOUT 1800)
+# One test starts threads in a forked child. ThreadSanitizer must be told to allow that, and qemu itself aborts there.
+if(CMAKE_CROSSCOMPILING_EMULATOR)
+  set(filter --gtest_filter=-Pool.WorksInAForkedChild*)
+endif()
+add_test(NAME nullskip_tests COMMAND nullskip_tests ${filter})
+set_tests_properties(nullskip_tests PROPERTIES TIMEOUT 1800 ENVIRONMENT TSAN_OPTIONS=die_after_fork=0)
