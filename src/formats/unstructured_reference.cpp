@@ -1,7 +1,16 @@
 #include "formats/unstructured_reference.h"
 
+#include "formats/unstructured_rows.h"
+
 namespace nullskip::unstructured {
 namespace {
+
+// One sum, taken in double precision. Codes count unscaled.
+float dot(const MatrixView& x, const Entries& weight, std::int64_t token, std::int64_t feature) {
+  double sum = 0;
+  each_non_zero(weight, feature, [&](int column, double value) { sum += value * load(x, token, column); });
+  return static_cast<float>(sum);
+}
 
 void launch(const Problem& problem, const Context& /*context*/) {
   const Entries weight(problem.weight);

@@ -98,7 +98,7 @@ TEST(CpuPlan, IsTheSameOnAnyNumberOfThreads) {
 TEST(CpuPlan, TheWorkspaceIsBoundedForEachThread) {
   EXPECT_EQ(plan_on_cpu(64, 64, 1, 16).workspace_bytes, 0);
   for (const std::int64_t tokens : {1, 8, 100, 1 << 30}) {
-    EXPECT_LE(plan_on_cpu(kMaxFeatures, kMaxFeatures, tokens, 4).workspace_bytes, 4 << 20);
+    EXPECT_LE(plan_on_cpu(kMaxFeatures, kMaxFeatures, tokens, 4).workspace_bytes, 4 * (550 << 10));
   }
 }
 
@@ -125,7 +125,7 @@ TEST(CpuPlan, NeverTakesTheReferenceForUnstructuredWeights) {
       for (const int tokens : {1, 256, 1 << 20}) {
         const Plan chosen = plan_on_cpu(format, tokens);
         EXPECT_STRNE(chosen.kernel, "unstructured.cpu.reference");
-        EXPECT_LE(chosen.workspace_bytes, 1 << 20);
+        EXPECT_LE(chosen.workspace_bytes, 550 << 10);
       }
     }
   }

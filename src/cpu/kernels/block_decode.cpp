@@ -123,9 +123,8 @@ void compute(const Problem& problem, const Tile& tile) {
 }
 
 double serial_us(const Problem& problem) {
-  const auto tiles = static_cast<double>(ceil_div<std::int64_t>(problem.tokens(), kTileTokens));
-  const double cycles = (1 + widening_cycles(problem)) * tiles + 1.2 * static_cast<double>(problem.tokens());
-  return call_us(problem, kBlockDecode, million_block_values(problem, kLanes) * kMillionUs * cycles);
+  constexpr double kTokenCycles = 1.2;
+  return decode_us(problem, kBlockDecode, million_block_values(problem, kLanes), kTokenCycles);
 }
 
 }  // namespace

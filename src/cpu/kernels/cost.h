@@ -51,4 +51,11 @@ inline double widening_cycles(const Problem& problem) {
   return dtype == DType::float8_e4m3fn ? 2.5 : 1;
 }
 
+// A whole call where lanes are outputs: each tile loads a vector of weights once, and each token then multiplies it.
+inline double decode_us(const Problem& problem, const TiledKernel& kernel, double million_values, double token_cycles) {
+  const double cycles = (1 + widening_cycles(problem)) * TokenVectors(problem, kernel).tiles +
+                        token_cycles * static_cast<double>(problem.tokens());
+  return call_us(problem, kernel, million_values * kMillionUs * cycles);
+}
+
 }  // namespace nullskip::cpu::NULLSKIP_LEVEL

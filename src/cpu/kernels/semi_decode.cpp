@@ -97,9 +97,7 @@ void compute(const Problem& problem, const Tile& tile) {
 
 double serial_us(const Problem& problem) {
   constexpr double kTokenCycles = kLevel == Level::portable ? 3.5 : 1.2;
-  const auto tiles = static_cast<double>(ceil_div<std::int64_t>(problem.tokens(), kTileTokens));
-  const double cycles = (1 + widening_cycles(problem)) * tiles + kTokenCycles * static_cast<double>(problem.tokens());
-  return call_us(problem, kSemiDecode, million_weights(problem) / 2 * kMillionUs * cycles);
+  return decode_us(problem, kSemiDecode, million_weights(problem) / 2, kTokenCycles);
 }
 
 }  // namespace
