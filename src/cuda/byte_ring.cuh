@@ -1,5 +1,6 @@
 // The pipeline of ring.cuh for steps that differ in size: each takes only the bytes that it needs, and comes with a
-// note that tells the consumers where they are. A whole warp produces, and its lane i remembers the bytes of entry i.
+// note that tells the consumers where they are. A producer is a whole warp, whose lane i remembers the bytes of entry
+// i.
 #pragma once
 
 #include "cuda/ptx/shared.cuh"
@@ -30,9 +31,9 @@ class ByteRing {
   NULLSKIP_DEVICE void release() const { ptx::barrier_arrive(barriers_of(step_).empty()); }
   NULLSKIP_DEVICE void advance() { ++step_; }
 
- protected:
   [[nodiscard]] NULLSKIP_DEVICE u32 step() const { return step_; }
 
+ protected:
   // The steps before the first count as released.
   NULLSKIP_DEVICE void wait_until_released(u32 step) const {
     ptx::barrier_wait(barriers_of(step).empty(), parity_of(step));
@@ -56,21 +57,34 @@ class ByteRingProducer : public ByteRing {
   // for the latest one that is in the way, since steps are released in order.
   NULLSKIP_DEVICE u32 reserve(u32 bytes) {
     wait_until_released(step() - kEntries);
-    const u32 begin = head_ + bytes > capacity_ ? 0 : head_;
-    head_ = begin + round_up(bytes, u32{kSlotAlignment});
-    const u32 age = (step() - 1 - lane_index()) % kEntries + 1;
-    wait_until_released(step() - __reduce_min_sync(~0U, my_begin_ < head_ && begin < my_end_ ? age : kEntries));
-    if (age == kEntries) {
-      my_begin_ = begin;
-      my_end_ = head_;
-    }
+    const u32 begin = take(bytes);
+    wait_until_released(step() - __reduce_min_sync(~0U, my_begin_ < head_ && begin < my_end_ ? age() : kEntries));
+    remember(begin);
     return begin;
   }
+
+  // For a step that another producer loads. No producer may skip two in a row, or it could mistake a barrier's phase.
+  NULLSKIP_DEVICE void skip(u32 bytes) { remember(take(bytes)); }
 
   // Each lane announces the bytes that it will load, once it has written its part of the note.
   NULLSKIP_DEVICE void open(int bytes) const { ptx::barrier_arrive_expecting(full(), bytes); }
 
  private:
+  NULLSKIP_DEVICE u32 take(u32 bytes) {
+    const u32 begin = head_ + bytes > capacity_ ? 0 : head_;
+    head_ = begin + round_up(bytes, u32{kSlotAlignment});
+    return begin;
+  }
+
+  // How many steps ago this lane's entry was used.
+  [[nodiscard]] NULLSKIP_DEVICE u32 age() const { return (step() - 1 - lane_index()) % kEntries + 1; }
+
+  NULLSKIP_DEVICE void remember(u32 begin) {
+    if (age() != kEntries) return;
+    my_begin_ = begin;
+    my_end_ = head_;
+  }
+
   u32 capacity_;
   u32 head_ = 0;
   u32 my_begin_ = 0;

@@ -36,7 +36,7 @@ class StepProducts {
         zeros_below_(places.zeros_below),
         zeros_above_(places.zeros_above) {}
 
-  // Multiplies Strips of a row's strips, from `first` on, by Parts times 64 tokens. At least one of them is stored.
+  // Multiplies Strips of a row's strips, from `first` on, by Parts times 64 tokens.
   // Each branch has its own fence and commit: where ptxas has to add them, it makes every wgmma wait for the one
   // before.
   template <int Strips, int Parts>
@@ -46,7 +46,7 @@ class StepProducts {
 #pragma unroll
     for (int strip = first; strip < first + Strips; strip += kTogether) {
       const u32 strips = stored >> strip & ((1U << kTogether) - 1);
-      if (kTogether < Strips && strips == 0) continue;
+      if (strips == 0) continue;
       const u64 cells = next_cells(strips);
       ptx::wgmma_fence();
 #pragma unroll
@@ -130,6 +130,9 @@ template <class Product, int Run, bool FeatureMajor>
 NULLSKIP_DEVICE void multiply(typename Product::Sums& sums, ByteRing& ring, const StepPlaces& places) {
   constexpr int kRows = (Product::kByBands ? 1 : Product::kParts) * Product::kBandCellRows;
   constexpr int kRowParts = Product::kByBands ? Product::kParts : 1;
+  // A branch takes 8 cycles if its condition is ready, and 30 if not. ptxas finds conditions ahead only for branches
+  // that are not nested, so empty rows have one of their own only where it spares many.
+  constexpr bool kTestsRows = Product::kPromoted || kRows * Product::kStepStrips / Run > 32;
   const u32 first_band = Product::kByBands ? places.group : 0;
   const u32 first_row = first_band * Product::kBandCellRows;
   const u32 first_token = Product::kByBands ? 0 : places.group * kPartSide;
@@ -153,7 +156,7 @@ NULLSKIP_DEVICE void multiply(typename Product::Sums& sums, ByteRing& ring, cons
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
       const u32 stored = strips[row / 4] >> row % 4 * 8 & 0xFFU;
-      if (stored == 0) continue;
+      if (kTestsRows && stored == 0) continue;
       auto* const row_sums = sums + row * Product::kHeight / 2;
       if constexpr (Product::kPromoted) {
         const u32 token = first_token + threadIdx.x / kWarpThreads % kGroupWarps * 16 + lane_index() / 4;

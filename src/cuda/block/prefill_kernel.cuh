@@ -1,7 +1,7 @@
 // Blocks for many tokens on Hopper: persistent and warp-specialized, one CTA a multiprocessor.
 //
 // Three consumer warpgroups multiply steps (mainloop.cuh) and finish their own sums (epilogue_parts.cuh). In a fourth,
-// one warp loads (loader.cuh) and two prepare tiles (tile_queue.cuh).
+// two warps load (loader.cuh) and two prepare tiles (tile_queue.cuh).
 //
 // Each piece of x meets few weights, so the traffic from L2 is large. A tile is therefore as large as the registers
 // allow, and its bands are not neighbours, but follow an order in which packing made runs of four share many inputs.
@@ -145,12 +145,12 @@ __global__ void __launch_bounds__(kConsumers + kGroupThreads, 1)
     return Consumer<Product>(args, memory, warp).run();
   }
   ptx::give_up_registers<32>();
-  if (warp == kConsumerWarps) {
+  if (warp < kConsumerWarps + kLoaders) {
     const ByteRingProducer ring(memory + kEntriesAt, kRingBytes - (args.out.residual.is_boxed() ? kBoxesBytes : 0));
-    Loader<Product>(ring, memory + kRingAt, args.x, args.weight, args.tiles).run(queue);
-  } else if (warp == kConsumerWarps + 1) {
+    Loader<Product>(ring, memory + kRingAt, args.x, args.weight, args.tiles, warp - kConsumerWarps).run(queue);
+  } else if (warp == kConsumerWarps + kLoaders) {
     queue.schedule(args.tiles, args.weight);
-  } else if (warp == kConsumerWarps + 2) {
+  } else {
     queue.add_terms(args.out);
   }
 }

@@ -18,6 +18,7 @@ static_assert(kBandRows == kPartSide);
 inline constexpr int kConsumerGroups = 3;
 inline constexpr int kConsumerWarps = kConsumerGroups * kGroupWarps;
 inline constexpr int kConsumers = kConsumerGroups * kGroupThreads;
+inline constexpr int kLoaders = 2;  // warps
 inline constexpr int kMostTileTokens = 256;
 
 struct Tiles {
@@ -66,7 +67,7 @@ class TileQueue {
     for (u32 at = memory_; at < hungry(); at += kRecordBytes) {
       ptx::barrier_init(at + kPlaced, kWarpThreads);
       ptx::barrier_init(at + kComplete, kWarpThreads);
-      ptx::barrier_init(at + kEmpty, kConsumers + 2 * kWarpThreads);
+      ptx::barrier_init(at + kEmpty, kConsumers + (kLoaders + 1) * kWarpThreads);
     }
     ptx::barrier_init(hungry(), kWarpThreads);
   }

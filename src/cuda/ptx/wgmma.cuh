@@ -26,7 +26,14 @@ NULLSKIP_DEVICE u64 core_matrix_operand(u32 address, u32 along_inputs, u32 along
   return u64{along_rows / 16} << 32 | along_inputs / 16 << 16 | (address & 0x3FFFFU) / 16;
 }
 
-NULLSKIP_DEVICE u64 advance_operand(u64 operand, int bytes) { return operand + bytes / 16; }
+// Only the low word changes. Given the whole as a sum, the compiler would add a carry to every wgmma's latency.
+NULLSKIP_DEVICE u64 advance_operand(u64 operand, int bytes) {
+  u32 low, high;
+  asm("mov.b64 {%0, %1}, %2;" : "=r"(low), "=r"(high) : "l"(operand));
+  asm("mov.b64 %0, {%1, %2};" : "=l"(operand) : "r"(low + bytes / 16), "r"(high));
+  return operand;
+}
+
 NULLSKIP_DEVICE u32 operand_address(u64 operand) { return (static_cast<u32>(operand) & 0x3FFFU) * 16; }
 
 NULLSKIP_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
