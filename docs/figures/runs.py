@@ -66,7 +66,10 @@ RUNS = {
     "train-mlp": _gpu("train --section mlp"),
     "vit-bfloat16": _gpu("vit --model vit_h_14"),
     "vit-int8": _gpu("vit --model vit_h_14 --quantization"),
-    "llm": _gpu("llm --variant 2:4 2:4,int8 2:4,float8_e4m3fn unstructured,0.5 double,0.5 double,0.7,int8"),
+    "vit-projections": _gpu("vit --model vit_h_14 --projections"),
+    "llm": _gpu(
+        "llm --variant 2:4 2:4,int8 2:4,float8_e4m3fn unstructured,0.5 double,0.5 double,0.5,int8 double,0.7,int8"
+    ),
     "semi-cases": _gpu("2:4 --section ragged fused eager packing"),
     "semi-16-bit": _gpu("2:4 --section prefill decode --dtype float16 bfloat16 --tune-kernel-params"),
     "semi-8-bit": _gpu("2:4 --dtype float8_e4m3fn int8"),

@@ -174,11 +174,12 @@ def _compat(*runs: Results) -> Rows:
         yield _typed(_block(block), block), *(r.us(name, 0) for r in block.by("layout") for name in (SUBJECT, TRITON))
 
 
-def _vit(floats: Results, int8: Results) -> Rows:
+def _vit(floats: Results, int8: Results, projections: Results) -> Rows:
     for name, r in (
         ("Dense", floats.where(name=DENSE)),
         ("nullskip", floats.where(name=SUBJECT)),
         ("nullskip, `--quantization`", int8.where(name=SUBJECT)),
+        ("nullskip, `--projections`", projections.where(name=SUBJECT)),
     ):
         speed = r.each("ms", "{:,.1f}"), r.each("images_per_s", "{:,.0f}")
         yield name, *speed, _peak_memory(r), _speedup(r), r.each("model_error", "{:.1%}")
@@ -353,7 +354,7 @@ PERFORMANCE = {
         "compat-bfloat16 compat-int8", "Block | Token-major x | Triton | Feature-major x | Triton", _compat
     ),
     "vit": Table(
-        "vit-bfloat16 vit-int8",
+        "vit-bfloat16 vit-int8 vit-projections",
         "Model | ms a batch | Images a second | Peak memory | Over dense | Largest error of a token",
         _vit,
     ),

@@ -63,7 +63,15 @@ def test_only_the_mlps_are_sparse(capsys, models, device, arguments, pattern, sp
         assert float(weight.to_dense().eq(0).float().mean()) == pytest.approx(sparsity, abs=0.02)
 
 
-@pytest.mark.parametrize("arguments", ["", "--quantization"])
+def test_projections_become_2_4(capsys, models, device):
+    status, report = bench(capsys, "--no-compile --projections", device)
+    assert (status, report["projections"]) == (0, True)
+    for layer in models[0].encoder.layers:
+        weights = layer.self_attention.in_proj_weight, layer.self_attention.out_proj.weight, layer.mlp[0].weight
+        assert [weight.pattern for weight in weights] == ["2:4", "2:4", "block:64"]
+
+
+@pytest.mark.parametrize("arguments", ["", "--quantization", "--projections"])
 def test_each_contender_compiles_one_graph_for_all_layers(capsys, monkeypatch, arguments):
     graphs = []
 

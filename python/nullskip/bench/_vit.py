@@ -44,6 +44,7 @@ class Setup:
     int8: bool
     compiled: bool
     tuned_kernel_params: bool = False
+    projections: bool = False  # whether attention's are 2:4
 
 
 @dataclass
@@ -110,6 +111,9 @@ class _Trial:
                 pruned = ns.prune(linear.weight, self.setup.pruned_to, self.setup.sparsity)
                 linear.weight.copy_(pruned / math.sqrt(1 - self.setup.sparsity))
                 linear.bias.normal_(std=0.1)
+            if self.setup.projections:
+                for weight in (layer.self_attention.in_proj_weight, layer.self_attention.out_proj.weight):
+                    weight.copy_(ns.prune(weight, "2:4"))
             hidden = F.gelu(F.linear(x, first.weight.float(), first.bias.float()))
             self.expected_mlps.append(F.linear(hidden, second.weight.float(), second.bias.float()).cpu())
         del x, pruned, hidden
@@ -129,11 +133,15 @@ class _Trial:
 
     def _sparsify(self) -> None:
         int8 = torch.int8 if self.setup.int8 else None
-        report = ns.sparsify(
-            self.model, self.setup.pattern, dtype=int8, activations=int8, filter=lambda name, _: ".mlp." in name
-        )
-        for row in report:
-            if ".mlp." in row.name and row.pattern is None:
+        self._convert(".mlp.", self.setup.pattern, int8)
+        if self.setup.projections:
+            self._convert(".self_attention", "2:4", None)
+
+    def _convert(self, part: str, pattern: str, codes: torch.dtype | None) -> None:
+        for row in ns.sparsify(
+            self.model, pattern, dtype=codes, activations=codes, filter=lambda name, _: part in name
+        ):
+            if part in row.name and row.pattern is None:
                 raise RuntimeError(f"{row.name} was left dense: {row.note}")
 
     def _check_mlps(self) -> float:

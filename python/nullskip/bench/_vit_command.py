@@ -47,6 +47,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         help=f"the side of the blocks that are packed (default: the tiles', or {_BLOCK}; with no value, %(const)s)",
     )
     add("--quantization", action="store_true", help="int8 weights and activations in the MLPs")
+    add("--projections", action="store_true", help="also prune attention's projections, to 2:4")
     add("--no-compile", action="store_true", help="run all contenders eagerly")
 
 
@@ -76,6 +77,7 @@ def _setup(options: argparse.Namespace, device: torch.device) -> Setup:
         int8=options.quantization,
         compiled=not options.no_compile,
         tuned_kernel_params=options.tune_kernel_params,
+        projections=options.projections,
     )
 
 
@@ -128,6 +130,7 @@ def _print_table(setup: Setup, rows: Sequence[dict[str, Any]]) -> None:
     title = (
         f"{setup.model}, batch {setup.batch_size}, {type_name(_vit.DTYPE)}, {'compiled' if setup.compiled else 'eager'}"
         f"; MLPs {percent(setup.sparsity)} sparse as {setup.pattern}{' in int8' * setup.int8}"
+        f"{'; projections 2:4' * setup.projections}"
     )
     _report.print_models(title, columns, rows)
 
