@@ -63,7 +63,7 @@ class ByteRingProducer : public ByteRing {
     return begin;
   }
 
-  // For a step that another producer loads. No producer may skip two in a row, or it could mistake a barrier's phase.
+  // For a step that another producer loads. After kEntries skips in a row, it could mistake a barrier's phase.
   NULLSKIP_DEVICE void skip(u32 bytes) { remember(take(bytes)); }
 
   // Each lane announces the bytes that it will load, once it has written its part of the note.

@@ -58,6 +58,16 @@ struct TokenBatch {
   [[nodiscard]] NULLSKIP_DEVICE bool has(int i) const { return i * step < end - first; }
 };
 
+// Takes a feature's bias and scale off the path from the last product to the first store. Loading them instead would
+// delay the first weights.
+NULLSKIP_DEVICE void prefetch_terms(const Output& output, int feature) {
+  if (feature >= output.y.cols) return;
+  if (output.row_scales != nullptr) ptx::prefetch_line_to_l1(output.row_scales + feature);
+  const MatrixView& bias = output.bias;
+  if (bias.data == nullptr) return;
+  ptx::prefetch_line_to_l1(static_cast<const std::byte*>(bias.data) + feature * bias.col_stride * size_of(bias.dtype));
+}
+
 // Each stage is a pass over the batch, so that there is one branch a stage, and a stage's loads overlap.
 class PairFinisher {
  public:

@@ -283,6 +283,24 @@ def test_every_height_and_product_once(gpu_kernel):
 
 
 @pytest.mark.sanitize
+def test_split_inputs(prefill_kernel):
+    """Long rows in few tiles. Their partial sums show in the workspace, and some splits have no block."""
+    case = Case(136, 16_400, 70, None, y=None)
+    cases = [replace(case, pattern=pattern, mask=mask) for pattern, mask in product(HEIGHTS, ["half", "uneven"])]
+    cases += [
+        replace(case, mask=lambda row, col, chance: (col < 20) & (chance < 0.9) | (col == 600), pattern="block:16"),
+        replace(case, out=67, y="transposed", residual="in place", activation="gelu", random=True),
+        replace(case, tokens=72, x="padded.T", out_dtype=torch.float32),
+        replace(case, tokens=3, out_dtype=torch.int8, out_scale=4.0),
+    ]
+    calls = list(prefill_kernel.calls(varied(prefill_kernel, cases)))
+    for call in calls:
+        call.check(reference_device="cpu")
+    unwidened = [call for call in calls if call.case.coded != "weight"]
+    assert sum(call.explain().workspace_bytes >= 8 * call.case.out * call.case.tokens for call in unwidened) > 4
+
+
+@pytest.mark.sanitize
 def test_later_tiles(prefill_kernel):
     """A second tile for one multiprocessor, and then so many that they come from a counter."""
     tile_tokens = int(prefill_kernel.name.rpartition("x")[2])

@@ -70,16 +70,6 @@ NULLSKIP_DEVICE void finish_tile(const Output& output, const typename Shape::tem
   }
 }
 
-// Takes a feature's bias and scale off the path from the last product to the first store. Loading them instead would
-// delay the first weights.
-NULLSKIP_DEVICE void prefetch_terms(const Output& output, int feature) {
-  if (feature >= output.y.cols) return;
-  if (output.row_scales != nullptr) ptx::prefetch_line_to_l1(output.row_scales + feature);
-  const MatrixView& bias = output.bias;
-  if (bias.data == nullptr) return;
-  ptx::prefetch_line_to_l1(static_cast<const std::byte*>(bias.data) + feature * bias.col_stride * size_of(bias.dtype));
-}
-
 // For a CTA whose warps have each multiplied the whole tile over a share of the inputs, in rings of `ring_bytes`. The
 // shares are added in the order of their warps.
 template <class Shape, class Sum>

@@ -7,9 +7,8 @@ namespace nullskip::cuda::block {
 using decode::row;
 using decode::Shape;
 
-constinit const std::array<Kernel, 5> kDecode{
+constinit const std::array<Kernel, 4> kDecode{
     row<Shape<16, 8, true>>("block.sm90.decode.16x8"), row<Shape<16, 16, true>>("block.sm90.decode.16x16"),
-    row<Shape<16, 32, true>>("block.sm90.decode.16x32"), row<Shape<32, 16, true>>("block.sm90.decode.32x16"),
-    row<Shape<32, 32, true>>("block.sm90.decode.32x32")};
+    row<Shape<16, 32, true>>("block.sm90.decode.16x32"), row<Shape<32, 16, true>>("block.sm90.decode.32x16")};
 
 }  // namespace nullskip::cuda::block

@@ -7,7 +7,7 @@
 
 namespace nullskip::cuda::block {
 
-extern const std::array<Kernel, 5> kDecode;
+extern const std::array<Kernel, 4> kDecode;
 extern const std::array<Kernel, 3> kSm80Decode;
 extern const std::array<Kernel, 5> kPrefill;
 extern const std::array<Kernel, 2> kSm80Prefill;

@@ -18,7 +18,7 @@ class Loader {
                          const Tiles& tiles, u32 turn)
       : ring_(ring), data_(data), x_(x), weight_(weight), tiles_(tiles), turn_(turn) {}
 
-  // The loader's whole life. Lane i walks the masks of the tile's i-th row of cells, one word ahead.
+  // A loader's whole life. Lane i walks the masks of the tile's i-th row of cells, one word ahead.
   NULLSKIP_DEVICE void run(TileQueue& queue) {
     constexpr int kWordSteps = nullskip::block::kWordStrips / Product::kStepStrips;
     constexpr u32 kStepMask = (1U << Product::kStepStrips) - 1;
@@ -26,7 +26,7 @@ class Loader {
       const int token = queue.token();
       RowCursor row = queue.cursor();
       int left = __reduce_add_sync(~0U, row.cells);
-      bool asked = turn_ != 0;
+      bool asked = turn_ != 0;  // the first loader asks for all
       const auto ask_if_little = [&] {
         if (asked || !is_little(left)) return;
         queue.ask_for_next();
@@ -34,7 +34,7 @@ class Loader {
       };
       ask_if_little();
       if (left == 0) pass_empty_step();
-      for (int word = 0; left > 0; ++word) {
+      for (int word = tiles_.first_word(); left > 0; ++word) {
         const u32 next = row.cells > __popc(row.mask) ? tiles_.masks[row.mask_at + word + 1] : 0;
         for (u32 strips = __reduce_or_sync(~0U, row.mask); strips != 0;) {
           const int step = static_cast<u32>(__ffs(static_cast<int>(strips)) - 1) / Product::kStepStrips;

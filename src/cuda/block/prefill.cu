@@ -1,5 +1,8 @@
 // The rows of the block prefill kernel (prefill_kernel.cuh). The workspace holds a staged x, then widened values, then
-// the counter of tiles.
+// the counter of tiles or the partial sums.
+#include <algorithm>
+#include <vector>
+
 #include "cuda/block/kernels.h"
 #include "cuda/block/prefill_config.cuh"
 #include "cuda/block/prefill_launch.cuh"
@@ -15,6 +18,32 @@ bool is_feature_major(const MatrixView& x) {
 }
 
 Staging staging(const Problem& problem) { return {problem, is_mappable(problem.x) || is_feature_major(problem.x)}; }
+
+int most_splits(const Problem& problem, const PrefillConfig& whole) {
+  return staging(problem).bytes() > 0 || problem.group_scales.any() ? 1 : whole.most_splits();
+}
+
+template <Split How, int MostBands>
+PrefillConfig config_for(const Problem& problem) {
+  const PrefillConfig whole(problem, How, MostBands);
+  const int most = most_splits(problem, whole);
+  if (most == 1) return whole;
+  if (problem.settings.splits > 0) return whole.with_splits(problem.settings.splits);
+  return std::ranges::min({whole, whole.with_splits(most / 2), whole.with_splits(most)}, {},
+                          [&](const PrefillConfig& config) { return prefill_us(problem, config); });
+}
+
+template <Split How, int MostBands>
+std::vector<Settings> alternatives(const Problem& problem) {
+  const PrefillConfig own = config_for<How, MostBands>(problem);
+  const int most = most_splits(problem, own);
+  std::vector<Settings> all;
+  for (const int count : {1, most / 4, most / 2, 3 * most / 4, most}) {
+    const Settings other{.splits = own.with_splits(count).splits};
+    if (other.splits != own.splits && std::ranges::count(all, other) == 0) all.push_back(other);
+  }
+  return all;
+}
 
 StepX step_x(const Problem& problem, const PrefillConfig& config) {
   const bool feature_major = is_feature_major(problem.x);
@@ -41,26 +70,38 @@ PrefillArguments arguments(const Problem& problem, const PrefillConfig& config, 
                     .bands = config.bands,
                     .tile_bands = config.tile_bands,
                     .across = config.across,
-                    .count = config.tiles(),
-                    .width = config.width};
+                    .count = config.tiles() / config.splits,
+                    .width = config.width,
+                    .splits = config.splits,
+                    .split_words = config.split_words(),
+                    .split_pitch = PartialSums(problem, config.splits).pitch()};
   return {step_x(problem, config), cells, tiles, PartOutput(problem)};
 }
 
 template <Split How, int MostBands>
 std::size_t workspace_bytes(const Problem& problem) {
-  const bool counts = PrefillConfig(problem, How, MostBands).counts();
-  return staging(problem).bytes() + widened_bytes(problem) + (counts ? sizeof(int) : 0);
+  const PrefillConfig config = config_for<How, MostBands>(problem);
+  const std::size_t rest = config.splits > 1 ? PartialSums(problem, config.splits).bytes()
+                           : config.counts() ? sizeof(int)
+                                             : 0;
+  return staging(problem).bytes() + widened_bytes(problem) + rest;
 }
 
 template <Split How, int MostBands>
 void launch_any(const Problem& problem, const Context& context) {
   std::byte* const widened = context.workspace.data() + staging(problem).bytes();
-  auto* const counter = reinterpret_cast<int*>(widened + widened_bytes(problem));
+  std::byte* const rest = widened + widened_bytes(problem);
   Cells cells{Blocks(problem.weight)};
   if (widened_bytes(problem) > 0) {
     widen(problem, widened, context);
     cells.values = widened;
   }
+  if (const PrefillConfig config = config_for<How, MostBands>(problem); config.splits > 1) {
+    const PartialSums sums(problem, config.splits);
+    launch_prefill<How>(problem, arguments(sums.bare_problem(rest), config, cells, nullptr), context);
+    return sums.finish(rest, context);
+  }
+  auto* const counter = reinterpret_cast<int*>(rest);
   staging(problem).for_each_pass(context, [&](const Problem& pass, const Context& /*context*/) {
     const PrefillConfig config(pass, How, MostBands);
     if (config.counts()) {
@@ -86,9 +127,8 @@ const char* supports(const Problem& problem) {
 template <Split How, int MostBands>
 double estimated_us(const Problem& problem) {
   const double widen_us = widened_bytes(problem) > 0 ? 2 + 3 * value_bytes(problem) / kDramBytesPerUs : 0;
-  return widen_us + staging(problem).estimated_us([](const Problem& pass) {
-    return prefill_us(pass, {pass, How, MostBands});
-  });
+  return widen_us + staging(problem).estimated_us(
+                        [](const Problem& pass) { return prefill_us(pass, config_for<How, MostBands>(pass)); });
 }
 
 template <Split How, int MostBands>
@@ -100,7 +140,8 @@ constexpr Kernel row(const char* name) noexcept {
           .workspace_bytes = workspace_bytes<How, MostBands>,
           .estimated_us = estimated_us<How, MostBands>,
           .launch = launch_any<How, MostBands>,
-          .takes_group_scales = true};
+          .takes_group_scales = true,
+          .alternatives = alternatives<How, MostBands>};
 }
 
 }  // namespace

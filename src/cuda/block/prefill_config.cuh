@@ -7,10 +7,13 @@
 
 #include "cuda/block/step.cuh"
 #include "cuda/cost.h"
+#include "cuda/partial_sums.h"
 
 namespace nullskip::cuda::block {
 
 struct PrefillConfig {
+  static constexpr int kMostSplits = 16;
+
   bool by_bands;
   TileShape shape;
   int multiprocessors;
@@ -19,6 +22,8 @@ struct PrefillConfig {
   int across;
   int token_tiles;
   int width;
+  int words;       // of a row's mask
+  int splits = 1;  // of the inputs
 
   PrefillConfig(const Problem& problem, Split split, int most_bands)
       : by_bands(split == Split::bands),
@@ -28,9 +33,21 @@ struct PrefillConfig {
         tile_bands(std::min(most_bands, shape.bands)),
         across(ceil_div(bands, tile_bands)),
         token_tiles(ceil_div(static_cast<int>(problem.tokens()), shape.tokens)),
-        width(round_up(ceil_div(static_cast<int>(problem.tokens()), token_tiles), kPartSide)) {}
+        width(round_up(ceil_div(static_cast<int>(problem.tokens()), token_tiles), kPartSide)),
+        words(static_cast<int>(Geometry(problem.weight.format).mask_words())) {}
 
-  [[nodiscard]] int tiles() const { return across * token_tiles; }
+  [[nodiscard]] int tiles() const { return across * token_tiles * splits; }
+  [[nodiscard]] int split_words() const { return ceil_div(words, splits); }
+
+  // The most with which all tiles still fit in one wave.
+  [[nodiscard]] int most_splits() const { return std::clamp(multiprocessors / (across * token_tiles), 1, kMostSplits); }
+
+  // With as near to `count` as leaves no split empty.
+  [[nodiscard]] PrefillConfig with_splits(int count) const {
+    PrefillConfig split = *this;
+    split.splits = ceil_div(words, ceil_div(words, std::clamp(count, 1, most_splits())));
+    return split;
+  }
 
   // Zeroing the counter takes a few microseconds, which only a long call wins back.
   [[nodiscard]] bool counts() const { return tiles() > 3 * multiprocessors; }
@@ -38,17 +55,16 @@ struct PrefillConfig {
 
 // Fitted, for blocks that lie at random. Where two are given, the second is for Split::bands.
 struct PrefillCosts {
-  double launch_us = 5.14;
-  double step_us[2] = {0.184, 0.134};
-  double row_us = 0.0184;                // to find out whether a row of cells has any in a step
-  double branch_us = 0.00699;            // the same for a run of strips in such a row
+  double launch_us = 4.32;
+  double step_us[2] = {0.0974, 0.186};
+  double row_us = 0.0188;                // to find out whether a row of cells has any in a step
+  double branch_us = 0.00868;            // the same for a run of strips in such a row
   double half_slices = 4.03;             // times that
   double group_scales[2] = {7.8, 9.01};  // times a warpgroup's own products
   double narrow_sums = 5;                // likewise
-  double part_us = 0.0962;
-  double low_parts = 1.31;  // times that, without fixed recipes
-  double load_bytes_per_us[2] = {75.2e3, 67e3};
-  double memory = 1.12;  // times the least time that memory needs
+  double part_us = 0.293;
+  double load_bytes_per_us[2] = {72.2e3, 71.1e3};
+  double memory = 1.28;  // times the least time that memory needs
 };
 
 inline double prefill_us(const Problem& problem, const PrefillConfig& config) {
@@ -58,7 +74,7 @@ inline double prefill_us(const Problem& problem, const PrefillConfig& config) {
   const Geometry geometry(problem.weight.format);
   const auto real = [](auto count) { return static_cast<double>(count); };
   const double x_size = real(size_of(problem.x.dtype));
-  const double in_bytes = real(problem.in()) * x_size;
+  const double in_bytes = real(problem.in()) * x_size * config.split_words() / config.words;  // of a split
   const double tokens = real(problem.tokens());
   const double height = geometry.cell_height();
   const double block_bytes = geometry.block().cols * x_size;  // of a row
@@ -93,14 +109,15 @@ inline double prefill_us(const Problem& problem, const PrefillConfig& config) {
   const double issue_us = steps * (kCosts.step_us[split] + rows * kCosts.row_us) +
                           visits * runs * kCosts.branch_us * (halves ? kCosts.half_slices : 1) + own_us * promoting;
 
-  const double finish_us = (config.by_bands ? token_parts : config.tile_bands) * kCosts.part_us *
-                           (height < kBandRows ? kCosts.low_parts : 1);
+  const double finish_us = (config.by_bands ? token_parts : config.tile_bands) * kCosts.part_us;
   const double tile_us = overlapped(load_us, overlapped(issue_us, multiply_us) + finish_us);
   const double waves = config.counts() ? 0.5 + real(config.tiles()) / config.multiprocessors
                                        : ceil_div(config.tiles(), config.multiprocessors);
   const double moved_bytes =
-      real(problem.out()) * (density * in_bytes + tokens * real(size_of(problem.output.y.dtype))) + tokens * in_bytes;
-  return kCosts.launch_us + overlapped(waves * tile_us, kCosts.memory * moved_bytes / kDramBytesPerUs);
+      real(problem.out()) * (density * in_bytes * config.splits + tokens * real(size_of(problem.output.y.dtype))) +
+      tokens * in_bytes * config.splits;
+  const double adding_us = config.splits > 1 ? PartialSums(problem, config.splits).estimated_us() : 0;
+  return kCosts.launch_us + adding_us + overlapped(waves * tile_us, kCosts.memory * moved_bytes / kDramBytesPerUs);
 }
 
 }  // namespace nullskip::cuda::block

@@ -121,6 +121,15 @@ class Consumer {
   Epilogue epilogue_;
 };
 
+// A CTA's first cells wait for a chain of loads from the index. So one warp of each has L2 fetch a share of that.
+NULLSKIP_DEVICE void prefetch_index(const Tiles& tiles, const Cells& weight) {
+  constexpr u32 kLineWords = 32;
+  const u32 word = ((lane_index() * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x) * kLineWords;
+  if (word <= weight.block_rows) ptx::prefetch_line(weight.starts + word);
+  const u32 cell_rows = tiles.bands * (kBandRows / weight.height);
+  if (word < tiles.bands + cell_rows * tiles.mask_words) ptx::prefetch_line(tiles.order + word);  // the masks follow it
+}
+
 template <class Product>
 __global__ void __launch_bounds__(kConsumers + kGroupThreads, 1)
     prefill_kernel(const __grid_constant__ PrefillArguments args) {
@@ -132,6 +141,7 @@ __global__ void __launch_bounds__(kConsumers + kGroupThreads, 1)
   if (warp == 0) ByteRing(memory + kEntriesAt).initialize(kConsumers);
   if (warp == 1 && lane_index() == 0) queue.initialize();
   if (warp == 2) ptx::prefetch_map(args.x.map);
+  if (warp == 3) prefetch_index(args.tiles, args.weight);
   if (4 * thread_index() < kZeroBytes) {
     for (const int zeros : {0, kZerosAboveAt}) ptx::store_word(memory + zeros + 4 * thread_index(), 0);
   }
@@ -157,10 +167,11 @@ __global__ void __launch_bounds__(kConsumers + kGroupThreads, 1)
 
 template <Split How, int Height>
 void launch_height(const Problem& problem, const PrefillArguments& args, const Context& context) {
-  const LaunchShape shape{.grid = dim3(std::min(args.tiles.count, device_info(problem.device().index).multiprocessors)),
-                          .block = dim3(kConsumers + kGroupThreads),
-                          .shared_bytes = kQueueAt + TileQueue::kBytes,
-                          .dependent = args.tiles.counter == nullptr};
+  const LaunchShape shape{
+      .grid = dim3(std::min(args.tiles.count, device_info(problem.device().index).multiprocessors), args.tiles.splits),
+      .block = dim3(kConsumers + kGroupThreads),
+      .shared_bytes = kQueueAt + TileQueue::kBytes,
+      .dependent = args.tiles.counter == nullptr};
   with_x_type(problem, [&]<class T>(T /*type*/) {
     if constexpr (sizeof(T) == 1) {
       if (promotes(problem)) return launch<prefill_kernel<Product<T, Height, How, true>>>(shape, context, args);

@@ -2,8 +2,8 @@
 //
 // Tiles differ in cost, so they come from a counter. That also keeps all CTAs on the same few tokens, which then stay
 // in L2. One warp, the scheduler, does the chain of dependent loads behind a tile, and leaves a record in shared
-// memory. It takes a tile only when the loader is nearly through the one before, so that no tile waits behind a slow
-// one at the end. Another warp adds the epilogue's terms to the record.
+// memory. It takes a tile only when the first loader is nearly through the one before, so that no tile waits behind a
+// slow one at the end. Another warp adds the epilogue's terms to the record.
 #pragma once
 
 #include "cuda/block/cells.cuh"
@@ -30,10 +30,15 @@ struct Tiles {
   int tile_bands;  // of a tile
   int across;      // tiles that cover the bands
   int count;
-  int width;  // in tokens; a multiple of kPartSide
+  int width;        // in tokens; a multiple of kPartSide
+  int splits;       // of the inputs; a CTA has split blockIdx.y of each of its tiles
+  int split_words;  // of the masks
+  int split_pitch;  // of y, which then holds partial sums
+
+  [[nodiscard]] NULLSKIP_DEVICE int first_word() const { return static_cast<int>(blockIdx.y) * split_words; }
 };
 
-// Where a lane of the loader starts on its row of cells.
+// Where a lane of a loader starts on its row of cells.
 struct RowCursor {
   u32 cell;
   int cells;
@@ -132,9 +137,22 @@ class TileQueue {
   [[nodiscard]] NULLSKIP_DEVICE u32 record() const { return record(taken_); }
   [[nodiscard]] NULLSKIP_DEVICE u32 hungry() const { return memory_ + kRecords * kRecordBytes; }
 
+  // From a whole row to this CTA's split of it.
+  static NULLSKIP_DEVICE void narrow(RowCursor& cursor, const Tiles& tiles) {
+    const int first = tiles.first_word();
+    const int end = min(first + tiles.split_words, tiles.mask_words);
+    cursor.cells = 0;
+#pragma unroll 4
+    for (int word = 0; word < end; ++word) {
+      const int cells = __popc(tiles.masks[cursor.mask_at + word]);
+      cursor.cell += word < first ? cells : 0;
+      cursor.cells += word < first ? 0 : cells;
+    }
+  }
+
   // Lane i stands for the tile's i-th row of cells.
   NULLSKIP_DEVICE void place(const Tiles& tiles, const Cells& weight, int tile) const {
-    const int lane = lane_index();
+    const int lane = fresh_lane_index();
     const int first_band = tile % tiles.across * tiles.tile_bands;
     const int count = min(tiles.tile_bands, tiles.bands - first_band);
     const int band_rows = kBandRows / weight.height;
@@ -142,10 +160,12 @@ class TileQueue {
     if (const int place = lane / band_rows; place < count) {
       const int band = tiles.order[first_band + place];
       const int index = band * band_rows + lane % band_rows;
-      const u32 mask = tiles.masks[index * tiles.mask_words];
+      const u32 mask = tiles.masks[index * tiles.mask_words + tiles.first_word()];
       const CellRow row = weight.row(index);
       cursor = {row.first, row.count, index * tiles.mask_words, mask};
-      if (lane % band_rows == 0) ptx::store_word(record() + kFeatures + 4 * place, band * kBandRows);
+      if (tiles.splits > 1) narrow(cursor, tiles);
+      if (lane % band_rows == 0)
+        ptx::store_word(record() + kFeatures + 4 * place, blockIdx.y * tiles.split_pitch + band * kBandRows);
     }
     ptx::store_vector(record() + kCursors + lane * sizeof(RowCursor), std::bit_cast<uint4>(cursor));
     if (lane == 0) {

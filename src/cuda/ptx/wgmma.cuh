@@ -28,7 +28,8 @@ NULLSKIP_DEVICE u64 core_matrix_operand(u32 address, u32 along_inputs, u32 along
 
 // Only the low word changes. Given the whole as a sum, the compiler would add a carry to every wgmma's latency.
 NULLSKIP_DEVICE u64 advance_operand(u64 operand, int bytes) {
-  u32 low, high;
+  u32 low;
+  u32 high;
   asm("mov.b64 {%0, %1}, %2;" : "=r"(low), "=r"(high) : "l"(operand));
   asm("mov.b64 %0, {%1, %2};" : "=l"(operand) : "r"(low + bytes / 16), "r"(high));
   return operand;

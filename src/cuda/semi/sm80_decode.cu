@@ -45,7 +45,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarpThreads, Shape::kResident)
   const int begin = args.weight.steps * warp / warps;
   const int end = args.weight.steps * (warp + 1) / warps;
   const u32 rings = shared_address(memory);
-  if (thread_index() < Shape::kFeatures) ampere::prefetch_terms(args.output, feature + thread_index());
+  if (thread_index() < Shape::kFeatures) prefetch_terms(args.output, feature + thread_index());
   typename Shape::template Sums<Sum> sums = {};
   args.types.with_operands<Sum>([&]<class W, class X>(W /*weight*/, X /*x*/) {
     using Steps = sm80::Steps<W, X, Shape>;
