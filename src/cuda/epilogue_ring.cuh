@@ -105,22 +105,31 @@ class SlotEpilogue {
     if constexpr (kScalesTokens) {
       ptx::wait_for_copies();
       __syncwarp();
+      // Here the epilogue is a large part of a tile, so the usual one has a copy that does not jump over the others.
+      const Output& output = out_.output;
+      if (output.activation == Activation::none && output.residual.data == nullptr)
+        return finish_slots<true>(ring, sums);
     }
+    finish_slots<false>(ring, sums);
+  }
+
+ private:
+  template <bool Plain>
+  NULLSKIP_DEVICE void finish_slots(Ring& ring, typename Step::Sums& sums) const {
 #pragma unroll
     for (int first = 0; first < Tile::kTokens; first += Slot::kTokens) {
       if (first >= tile_.width) break;
       if constexpr (std::is_same_v<typename Step::Sum, float>) {
-        finish_slot(ring, sums, first);
+        finish_slot<Plain>(ring, sums, first);
       } else {
         Values values;
         for_each_sum<1>(first, [&](int band, int i) { values[band][i] = static_cast<float>(sums[band][i]); });
-        finish_slot(ring, values, first);
+        finish_slot<Plain>(ring, values, first);
       }
       ring.advance_past_results(first / Slot::kTokens);
     }
   }
 
- private:
   static NULLSKIP_DEVICE float widen(u32 bits, DType dtype) {
     const float half = to_float(Half{static_cast<std::uint16_t>(bits)});
     return dtype == DType::float16 ? half : __uint_as_float(dtype == DType::bfloat16 ? bits << 16 : bits);
@@ -163,6 +172,7 @@ class SlotEpilogue {
   }
 
   // Each stage is a pass over the slot's sums, so that there is one branch a stage and none a value.
+  template <bool Plain>
   NULLSKIP_DEVICE void finish_slot(const Ring& ring, Values& values, int first) const {
     const Output& output = out_.output;
     if constexpr (kScalesTokens) scale_tokens(values, first);
@@ -174,13 +184,13 @@ class SlotEpilogue {
         values[band][i] = fmaf(values[band][i], Step::kScaled ? scale[term] : 1, bias[term]);
       });
     }
-    with_activation(output.activation, [&](auto function) {
+    with_activation(Plain ? Activation::none : output.activation, [&](auto function) {
       for_each_sum<1>(first, [&](int band, int i) { values[band][i] = function(values[band][i]); });
     });
     if constexpr (kScalesTokens) {
-      with_16_bit_type(output.y.dtype, [&]<class T>(T /*type*/) { write_slot<T>(ring, values, first); });
+      with_16_bit_type(output.y.dtype, [&]<class T>(T /*type*/) { write_slot<T, Plain>(ring, values, first); });
     } else {
-      write_slot<typename Step::Input>(ring, values, first);
+      write_slot<typename Step::Input, Plain>(ring, values, first);
     }
   }
 
@@ -197,7 +207,7 @@ class SlotEpilogue {
     });
   }
 
-  template <class T>
+  template <class T, bool Plain>
   NULLSKIP_DEVICE void write_slot(const Ring& ring, Values& sums, int first) const {
     // Eight sums are 16 features x 16 tokens across the warp: four matrices, of which this lane addresses one row.
     const int lane = lane_index();
@@ -207,7 +217,7 @@ class SlotEpilogue {
     const auto row = [&](int band, int i) { return mine + band * Slot::kBandBytes + (2 * i - first) * kBoxRowBytes; };
 
     ring.wait_until_full();
-    if (out_.output.residual.data != nullptr) {
+    if (!Plain && out_.output.residual.data != nullptr) {
       for_each_sum<8>(first, [&](int band, int i) {
         u32 pairs[4];
         ptx::load_matrices_transposed(pairs, row(band, i));

@@ -19,7 +19,8 @@ int stripe_tiles(int feature_tiles, std::int64_t feature_tile_bytes) {
 }  // namespace
 
 Waves make_schedule(const ScheduleRequest& request) {
-  const auto [out, tokens, ctas, tile_features, wide, granule, overhead, reading, feature_tile_bytes] = request;
+  const auto [out, tokens, ctas, tile_features, wide, granule, overhead, reading, feature_tile_bytes, short_rows] =
+      request;
   const int feature_tiles = ceil_div(out, tile_features);
   Waves best{};
   std::int64_t best_span = std::numeric_limits<std::int64_t>::max();
@@ -46,6 +47,8 @@ Waves make_schedule(const ScheduleRequest& request) {
     }
   }
   best.schedule.stripe_tiles = stripe_tiles(feature_tiles, feature_tile_bytes);
+  // A weight that leaves L2 would be read once more.
+  if (short_rows && shortest == 0) best.schedule.turned_from = (best.schedule.items() - 1) / ctas * ctas;
   return best;
 }
 

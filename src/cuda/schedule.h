@@ -3,9 +3,13 @@
 // CTA c takes items c, c + CTAs, and so on. Full-width tiles come first, in stripes of features that are narrow enough
 // for their weights to stay in L2 while all tokens pass. The tokens that remain are cut into narrower tiles, sized to
 // spread the last wave over all CTAs.
+//
+// CTAs that keep step would all store their results at once. One multiprocessor can store 32 bytes a cycle, but all
+// together only about half of that each. So with short rows, half of the CTAs take their narrow tile first.
 #pragma once
 
 #include <cstdint>
+#include <limits>
 
 namespace nullskip::cuda {
 
@@ -24,8 +28,15 @@ struct Schedule {
   int wide_tiles;    // how many of those there are along the tokens
   int narrow;
   int narrow_tiles;
+  int turned_from = std::numeric_limits<int>::max();  // the last wave's first item, if some CTAs begin with that wave
 
   [[nodiscard]] constexpr int items() const { return feature_tiles * (wide_tiles + narrow_tiles); }
+
+  // The tile that CTA `cta` of so many takes in the turn of item `index`.
+  [[nodiscard]] constexpr Placement place_for(int cta, int ctas, int index) const {
+    const bool turned = (cta & 2) != 0 && cta < items() - turned_from;
+    return place(!turned ? index : index == cta ? turned_from + cta : index - ctas);
+  }
 
   [[nodiscard]] constexpr Placement place(int index) const {
     if (const int rest = index - feature_tiles * wide_tiles; rest >= 0) {
@@ -48,6 +59,7 @@ struct ScheduleRequest {
   int overhead_tokens;  // a tile takes as long as if it had this many more tokens
   int reading_tokens;   // the time, in tokens, to read one feature tile's weights from memory
   std::int64_t feature_tile_bytes;
+  bool short_rows = false;  // whether storing a tile takes a good part of its time
 };
 
 struct Waves {

@@ -16,14 +16,14 @@ constexpr int kWide = 192;
 constexpr int kGranule = 32;
 
 Waves schedule_for(int out, int tokens, int ctas, std::int64_t feature_tile_bytes) {
-  return make_schedule({out, tokens, ctas, kFeatures, kWide, kGranule, 48, 3, feature_tile_bytes});
+  return make_schedule({out, tokens, ctas, kFeatures, kWide, kGranule, 48, 3, feature_tile_bytes, true});
 }
 
-void expect_exact_cover(const Schedule& schedule, int out, int tokens) {
+void expect_exact_cover(const Schedule& schedule, int out, int tokens, int ctas) {
   const int granules = ceil_div(tokens, kGranule);
   std::vector<int> visits(ceil_div(out, kFeatures) * granules);
   for (int item = 0; item < schedule.items(); ++item) {
-    const Placement tile = schedule.place(item);
+    const Placement tile = schedule.place_for(item % ctas, ctas, item);
     ASSERT_TRUE(tile.feature < out && tile.token < tokens && tile.width <= kWide && tile.width % kGranule == 0);
     for (int token = tile.token; token < std::min(tile.token + tile.width, tokens); token += kGranule) {
       ++visits[tile.feature / kFeatures * granules + token / kGranule];
@@ -37,7 +37,7 @@ TEST(Schedule, CoversEveryTokenOnce) {
     for (const int tokens : {1, 32, 33, 191, 192, 193, 700, 4001, 16384}) {
       for (const int ctas : {1, 7, 114, 132}) {
         for (const std::int64_t bytes : {18'432, 3'000'000}) {
-          expect_exact_cover(schedule_for(out, tokens, ctas, bytes).schedule, out, tokens);
+          expect_exact_cover(schedule_for(out, tokens, ctas, bytes).schedule, out, tokens, ctas);
         }
       }
     }
@@ -49,6 +49,17 @@ TEST(Schedule, NarrowsTheLastWave) {
   EXPECT_EQ(waves.wide_waves, 2);
   EXPECT_EQ(waves.narrow_waves, 1);
   EXPECT_EQ(waves.schedule.narrow, 128);
+}
+
+TEST(Schedule, HalfOfTheCtasBeginWithANarrowTile) {
+  const auto beginners = [](std::int64_t feature_tile_bytes) {
+    const Schedule schedule = schedule_for(4096, 4096, 132, feature_tile_bytes).schedule;
+    int count = 0;
+    for (int cta = 0; cta < 132; ++cta) count += schedule.place_for(cta, 132, cta).width < kWide ? 1 : 0;
+    return count;
+  };
+  EXPECT_NEAR(beginners(1'000'000), 66, 8);
+  EXPECT_EQ(beginners(3'000'000), 0);
 }
 
 }  // namespace

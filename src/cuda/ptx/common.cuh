@@ -24,11 +24,18 @@ NULLSKIP_DEVICE u32 shared_address(const void* pointer) { return static_cast<u32
 NULLSKIP_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
 NULLSKIP_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % kWarpThreads); }
 
-// The compiler cannot hoist this out of a loop, and with it all that follows from it, into registers that are scarce.
+// The compiler cannot hoist these out of a loop, and with them all that follows from them, into registers that are
+// scarce.
 NULLSKIP_DEVICE int fresh_lane_index() {
   u32 lane;
   asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
   return static_cast<int>(lane % kWarpThreads);
+}
+
+NULLSKIP_DEVICE int fresh_cta_index() {
+  int cta;
+  asm volatile("mov.u32 %0, %%ctaid.x;" : "=r"(cta));
+  return cta;
 }
 
 // The shuffle tells the compiler that the result is the same across the warp, so it can use uniform registers.

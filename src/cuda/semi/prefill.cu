@@ -32,7 +32,8 @@ Waves schedule_for(const Problem& problem) {
                         .granule = kBoxTokens,
                         .overhead_tokens = 48,
                         .reading_tokens = Step::kMode == Mode::widened ? 2 : 3,
-                        .feature_tile_bytes = std::int64_t{weight.steps} * Step::kWeightBytes});
+                        .feature_tile_bytes = std::int64_t{weight.steps} * Step::kWeightBytes,
+                        .short_rows = weight.steps <= 32});
 }
 
 template <class Step, template <class, class> class Epilogue>

@@ -50,6 +50,7 @@ __global__ void __launch_bounds__(Step::Tile::kThreads + kGroupThreads, 1)
   const Schedule& schedule = args.schedule;
   const int first = static_cast<int>(blockIdx.x);
   const int stride = static_cast<int>(gridDim.x);
+  const auto place = [&](int item) { return schedule.place_for(fresh_cta_index(), stride, item); };
   const int warp = warp_index();
   ptx::start_next_kernel();
   if (warp == Tile::kWarps) ptx::prefetch_map(schedule.wide_tiles > 0 ? args.x_wide : args.x_narrow);
@@ -59,7 +60,7 @@ __global__ void __launch_bounds__(Step::Tile::kThreads + kGroupThreads, 1)
   if (warp < Tile::kWarps) {
     ptx::take_registers<232>();
     for (int item = first; item < schedule.items(); item += stride) {
-      const Placement tile = schedule.place(item);
+      const Placement tile = place(item);
       const Epilogue epilogue(args.out, tile, warp, shared_address(memory) + kRingBytes<Step>);
       typename Step::Sums sums;
       begin_sums<Step>(sums);
@@ -72,7 +73,7 @@ __global__ void __launch_bounds__(Step::Tile::kThreads + kGroupThreads, 1)
   ptx::give_up_registers<40>();
   if (warp == Tile::kWarps && ptx::elect_one()) {
     for (int item = first; item < schedule.items(); item += stride) {
-      const Placement tile = schedule.place(item);
+      const Placement tile = place(item);
       const CUtensorMap& x = tile.width == Tile::kTokens ? args.x_wide : args.x_narrow;
 #pragma unroll 1
       for (int step = 0; step < args.weight.steps; ++step) {
@@ -88,7 +89,7 @@ __global__ void __launch_bounds__(Step::Tile::kThreads + kGroupThreads, 1)
     for (int item = first; item < schedule.items(); item += stride) {
 #pragma unroll 1
       for (int step = 0; step < args.weight.steps; ++step) ring.advance();
-      Epilogue::store_slots(ring, parities, args.out, schedule.place(item), storing_warp);
+      Epilogue::store_slots(ring, parities, args.out, place(item), storing_warp);
     }
   }
 }
