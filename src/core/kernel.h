@@ -71,7 +71,7 @@ struct Kernel {
   // They agree in their tokens and in the types of x and of the weight. It gets the largest of their workspaces.
   void (*launch_together)(std::span<const Problem>, const Context&) = nullptr;
   // If not null, the settings that are worth timing beside the kernel's own choice. A shared launch follows its first
-  // problem's stages, and the fewest splits that any of them has.
+  // problem's.
   std::vector<Settings> (*alternatives)(const Problem&) = nullptr;
 };
 

@@ -1,5 +1,5 @@
-// What the GPU kernels' cost models share. Their constants were fitted on an H100: for 2:4 over 64 random layers that
-// no benchmark has, at 1 to 8,192 tokens and in all types, for blocks over 28 layers at 1 to 40,000, and for
+// What the GPU kernels' cost models share. Their constants were fitted on an H100: for 2:4 over 50 or more random
+// layers that no benchmark has, at 1 to 8,192 tokens and in all types, for blocks over 144 at 24 to 30,000, and for
 // unstructured weights over layers of Llama-2-7B's sizes. They only have to rank kernels; a single estimate may be off
 // by 10% or more.
 #pragma once

@@ -15,6 +15,7 @@ KernelTable kernels() {
     const auto add = [&](std::span<const Kernel> family) {
       for (const Kernel& row : family) rows.push_back(&row);
     };
+    rows.push_back(&semi::kStream);
     add(semi::kDecode);
     rows.insert(rows.end(), {&semi::kPrefill256x192, &semi::kPrefill128x256});
     add(semi::kSm80Decode);

@@ -123,6 +123,14 @@ MatrixView copy_rows(const MatrixView& x, std::int64_t row_bytes, const Context&
 
 std::size_t Staging::bytes() const { return readable_ ? 0 : static_cast<std::size_t>(tokens_per_pass() * row_bytes()); }
 
+Problem some_tokens(Problem problem, std::int64_t first, std::int64_t most) {
+  const std::int64_t count = std::min(most, problem.tokens() - first);
+  Output& output = problem.output;
+  for (MatrixView* view : {&problem.x, &output.residual, &output.x_scale}) *view = rows_of(*view, first, count);
+  for (MutableMatrixView* view : {&output.y, &problem.group_scales.y}) *view = rows_of(*view, first, count);
+  return problem;
+}
+
 double Staging::estimated_us(double (*kernel_us)(const Problem&)) const {
   constexpr double kLatencyUs = 1.5;
   constexpr double kBytesPerUs = 1.4e6;
@@ -147,10 +155,7 @@ std::int64_t Staging::tokens_per_pass() const {
 }
 
 Problem Staging::stage(std::int64_t first, const Context& context) const {
-  const std::int64_t count = std::min(tokens_per_pass(), problem_.tokens() - first);
-  Problem part = problem_;
-  for (MatrixView* view : {&part.x, &part.output.residual, &part.output.x_scale}) *view = rows_of(*view, first, count);
-  for (MutableMatrixView* view : {&part.output.y, &part.group_scales.y}) *view = rows_of(*view, first, count);
+  Problem part = some_tokens(problem_, first, tokens_per_pass());
   part.x = size_of(part.x.dtype) == 1 ? copy_rows<std::uint8_t>(part.x, row_bytes(), context)
                                       : copy_rows<std::uint16_t>(part.x, row_bytes(), context);
   return part;

@@ -10,6 +10,9 @@
 
 namespace nullskip::cuda {
 
+// The problem for up to `most` tokens, from `first` on. x has no group scales.
+Problem some_tokens(Problem problem, std::int64_t first, std::int64_t most);
+
 class Staging {
  public:
   // `readable` says whether the kernel can read x where it lies.

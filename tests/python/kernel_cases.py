@@ -50,6 +50,7 @@ PATTERNS = {
 }
 
 INTEGERS = ".int8"
+STREAM = "semi.sm90.stream"
 GAPPED_DECODE = "unstructured.cuda.decode."
 GAPPED_DECODE_TOKENS = 64
 SCATTER = "unstructured.cuda.scatter"
@@ -334,11 +335,13 @@ class Call:
 
 
 def may_refuse_codes(name, x, w, out_dtype):
-    """Whether a call in 8 bits needs more registers than Hopper's largest 2:4 tile has left."""
+    """Whether a call in 8 bits lies outside what one of Hopper's 2:4 kernels takes."""
     x_dtype = w.activations or x.dtype
-    accurate = x_dtype == E4M3 and not w.fast_accum
-    too_large = accurate or x_dtype.itemsize != w.storage_dtype.itemsize or out_dtype.itemsize != 2
-    return too_large and name == "semi.sm90.prefill.256x192"
+    direct = x_dtype.itemsize == w.storage_dtype.itemsize and (x_dtype != E4M3 or w.fast_accum)
+    return {
+        STREAM: x_dtype.itemsize == 1,
+        "semi.sm90.prefill.256x192": not direct or out_dtype.itemsize != 2,
+    }.get(name, False)
 
 
 def may_refuse(name, call):

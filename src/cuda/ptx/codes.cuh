@@ -45,7 +45,8 @@ NULLSKIP_DEVICE u32 widen_code_pair(u32 codes, u32 byte = 0) {
   const u32 low = __byte_perm(codes, 0, 0x4140U + byte * 0x101);
   const u32 high = __byte_perm(codes, 0, 0x1404U + byte * 0x1010);
   if constexpr (std::is_same_v<Code, std::int8_t> && std::is_same_v<T, Half>) {
-    return fma_pair<T>(low ^ 0x6480 * kBoth, 0x3C00 * kBoth, 0xE480 * kBoth);  // (1024 + 128 + code) - 1152
+    // (1024 + 128 + code) - 1152
+    return fma_pair<T>(__byte_perm(codes ^ 0x80808080U, 0x64, 0x4140U + byte * 0x101), 0x3C00 * kBoth, 0xE480 * kBoth);
   } else if constexpr (std::is_same_v<Code, std::int8_t>) {
     // bfloat16 has room for seven bits only: (128 + those) - (128 + the eighth).
     return fma_pair<T>((low & 0x80 * kBoth) | 0x4300 * kBoth, 0xBF80 * kBoth, (low & 0x7F * kBoth) | 0x4300 * kBoth);

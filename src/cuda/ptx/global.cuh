@@ -65,6 +65,16 @@ NULLSKIP_DEVICE void copy_vector(u32 to, const void* from, bool inside) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(inside ? 16 : 0) : "memory");
 }
 
+// The same for 8 bytes.
+NULLSKIP_DEVICE void copy_pair(u32 to, const void* from, bool inside) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(to), "l"(from), "r"(inside ? 8 : 0) : "memory");
+}
+
+// Give it no cache hint: where `to` has a uniform part, ptxas 13.0 makes an illegal instruction of that.
+NULLSKIP_DEVICE void copy_vector(u32 to, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+
 NULLSKIP_DEVICE void copy_word(u32 to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }

@@ -46,15 +46,17 @@ NULLSKIP_DEVICE void mma(std::int32_t (&sums)[4], const u32 (&a)[4], const u32 (
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }
 
-#define NULLSKIP_MMA_SPARSE(shape, types, sum)                                             \
-  asm("mma.sp::ordered_metadata.sync.aligned." shape ".row.col." types                     \
-      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9, %10, %11}, {%0, %1, %2, %3}, %12, 0;" \
-      : sum(sums[0]), sum(sums[1]), sum(sums[2]), sum(sums[3])                             \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]), "r"(b[2]), "r"(b[3]), "r"(places))
+#define NULLSKIP_MMA_SPARSE(shape, types, sum)                                                               \
+  asm("mma.sp::ordered_metadata.sync.aligned." shape ".row.col." types                                       \
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9, %10, %11}, {%0, %1, %2, %3}, %12, %13;"                 \
+      : sum(sums[0]), sum(sums[1]), sum(sums[2]), sum(sums[3])                                               \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]), "r"(b[2]), "r"(b[3]), "r"(places), \
+        "n"(Selector))
 
 // With a in 2:4, over 64 bytes of b's rows. In 16 bits, lanes 4g and 4g + 1 give the places of one strip each, for rows
-// g and g + 8. In 8 bits, lane 4g + q gives those of row g + 8 * (q % 2), for the two strips from 2 * (q / 2) on.
-template <class T>
+// g and g + 8, or with a Selector of 1 the next two lanes do. In 8 bits, lane 4g + q gives those of row g + 8 * (q %
+// 2), for the two strips from 2 * (q / 2) on.
+template <class T, int Selector = 0>
 NULLSKIP_DEVICE void mma_sparse(SumOf<T> (&sums)[4], const u32 (&a)[4], const u32 (&b)[4], u32 places) {
   if constexpr (std::is_same_v<T, Half>) NULLSKIP_MMA_SPARSE("m16n8k32", "f32.f16.f16.f32", "+f");
   if constexpr (std::is_same_v<T, BFloat16>) NULLSKIP_MMA_SPARSE("m16n8k32", "f32.bf16.bf16.f32", "+f");

@@ -178,7 +178,7 @@ void launch_unstaged(std::span<const Problem> problems, const Context& context) 
   Arguments args{.width = config.gathers ? 0 : config.width,
                  .gathers = config.gathers,
                  .slots = config.slots(),
-                 .prefetch_steps = config.steps_in_flight(),
+                 .prefetch_steps = config.prefetch_steps(),
                  .first_tiles = {0, config.feature_tiles, config.feature_tiles},
                  .problems = {first, first, first}};
   for (std::size_t i = 1; i < problems.size(); ++i) {
@@ -252,13 +252,13 @@ constexpr Kernel row(const char* name) noexcept {
 
 }  // namespace
 
-constinit const std::array<Kernel, 12> kDecode{
+constinit const std::array<Kernel, 11> kDecode{
     row<Tile<1, 1, 16>>("semi.sm90.decode.64x16"),    row<Tile<2, 1, 16>>("semi.sm90.decode.128x16"),
     row<Tile<3, 1, 16>>("semi.sm90.decode.192x16"),   row<Tile<1, 1, 32>>("semi.sm90.decode.64x32"),
-    row<Tile<2, 1, 32>>("semi.sm90.decode.128x32"),   row<Tile<3, 1, 32>>("semi.sm90.decode.192x32"),
-    row<Tile<1, 1, 64>>("semi.sm90.decode.64x64"),    row<Tile<2, 1, 64>>("semi.sm90.decode.128x64"),
-    row<Tile<3, 1, 64>>("semi.sm90.decode.192x64"),   row<Tile<1, 1, 128>>("semi.sm90.decode.64x128"),
-    row<Tile<2, 1, 128>>("semi.sm90.decode.128x128"), row<Tile<3, 1, 128>>("semi.sm90.decode.192x128"),
+    row<Tile<2, 1, 32>>("semi.sm90.decode.128x32"),   row<Tile<1, 1, 64>>("semi.sm90.decode.64x64"),
+    row<Tile<2, 1, 64>>("semi.sm90.decode.128x64"),   row<Tile<3, 1, 64>>("semi.sm90.decode.192x64"),
+    row<Tile<1, 1, 128>>("semi.sm90.decode.64x128"),  row<Tile<2, 1, 128>>("semi.sm90.decode.128x128"),
+    row<Tile<3, 1, 128>>("semi.sm90.decode.192x128"),
 };
 
 }  // namespace nullskip::cuda::semi

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <limits>
 #include <span>
 #include <vector>
 
@@ -25,14 +26,13 @@ constexpr bool kMayGather = Step::Tile::kTokens == GatheredX::kTileTokens && siz
 template <class Step>
 struct DecodeConfig {
   using Tile = typename Step::Tile;
-  static constexpr int kMostSplits = kLargestCluster;
 
   int multiprocessors;
   int width;
   int token_tiles;
   int feature_tiles = 0;  // of all problems
   int stages;             // or zero
-  int splits = kMostSplits;
+  int splits;
   int most_steps = 0;
   double read_us = 0;
   bool gathers;
@@ -45,14 +45,16 @@ struct DecodeConfig {
         width(std::min(Tile::kTokens, static_cast<int>(problems[0].tokens()))),
         token_tiles(ceil_div(static_cast<int>(problems[0].tokens()), Tile::kTokens)),
         stages(problems[0].settings.stages) {
+    int fewest_steps = std::numeric_limits<int>::max();
     for (const Problem& problem : problems) {
       const WeightTiles weight(problem, Step::kColumns);
       feature_tiles += feature_tiles_of(weight);
-      const int asked = problem.settings.splits;
-      splits = std::min(splits, asked > 0 ? std::min(asked, weight.steps) : splits_for(weight));
+      fewest_steps = std::min(fewest_steps, weight.steps);
       most_steps = std::max(most_steps, weight.steps);
       read_us += weight.read_us();
     }
+    const int asked = problems[0].settings.splits;
+    splits = asked > 0 ? std::min({asked, fewest_steps, kLargestCluster}) : splits_for(fewest_steps);
     const MatrixView& x = problems[0].x;
     gathers = kMayGather<Step> && GatheredX::is_quick(x, steps() * Step::kBoxes) && !is_mappable(x);
   }
@@ -81,6 +83,11 @@ struct DecodeConfig {
     constexpr std::int64_t kBytes = 8'000'000;
     const std::int64_t count = ceil_div(kBytes, std::int64_t{feature_tiles} * splits * Step::kWeightBytes);
     return std::min(static_cast<int>(count), steps());
+  }
+
+  // A call that could not start early finds its first loads queued behind these, and widening is too slow to catch up.
+  [[nodiscard]] int prefetch_steps() const {
+    return Step::kMode == Mode::widened ? std::max(1, steps_in_flight() / 2) : steps_in_flight();
   }
 
   [[nodiscard]] int slots() const {
@@ -116,12 +123,12 @@ struct DecodeConfig {
   static_assert(kFewestSlots <= 6 && kFewestSlots <= ring_slots(Step::kSlotBytes, hopper_shared_bytes(1)));
 
   // Bandwidth is shared out by multiprocessor, so two CTAs on one would finish late.
-  [[nodiscard]] int splits_for(const WeightTiles& weight) const {
+  [[nodiscard]] int splits_for(int row_steps) const {
     constexpr int kFewestSteps = 2;
     int most = 1;
     for (const int count : {2, 3, 4, 6, 8}) {
-      if (feature_tiles_of(weight) * token_tiles * count > cluster_room(multiprocessors, count)) break;
-      if (weight.steps >= count * kFewestSteps) most = count;
+      if (feature_tiles * token_tiles * count > cluster_room(multiprocessors, count)) break;
+      if (row_steps >= count * kFewestSteps) most = count;
     }
     return most;
   }

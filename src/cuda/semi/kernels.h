@@ -7,7 +7,8 @@
 
 namespace nullskip::cuda::semi {
 
-extern const std::array<Kernel, 12> kDecode;
+extern const Kernel kStream;
+extern const std::array<Kernel, 11> kDecode;
 extern const Kernel kPrefill256x192;
 extern const Kernel kPrefill128x256;
 extern const std::array<Kernel, 4> kSm80Decode;
