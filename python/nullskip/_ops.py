@@ -125,6 +125,12 @@ def _linear_together(x: Tensor, in_features: int, count: int, *rest: Any) -> tup
     return tuple(map(result, range(MOST_TOGETHER)))
 
 
+@define(f"gated_linear(Tensor x, int in_features, {_MEMBER.format(0)}, {_MEMBER.format(1)}, int out_dtype) -> Tensor")
+def _gated_linear(x: Tensor, in_features: int, *rest: Any) -> Tensor:
+    members = rest[:-1]
+    return _linear_together(x, in_features, 2, *members, *members[: len(members) // 2], rest[-1])[0]
+
+
 @define(f"quantize(Tensor x, int dtype={DTYPE_CODES[torch.int8]}) -> (Tensor, Tensor)")
 def _quantize(x: Tensor, dtype: int = DTYPE_CODES[torch.int8]) -> tuple[Tensor, Tensor]:
     return x.new_empty(x.shape, dtype=CODED_DTYPES[dtype]), x.new_empty(x.shape[:-1], dtype=torch.float32)

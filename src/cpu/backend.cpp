@@ -13,6 +13,8 @@
 namespace nullskip::cpu {
 namespace {
 
+constexpr std::int64_t kTaskElements = 1 << 16;
+
 // By Level.
 #ifdef __x86_64__
 constexpr const LevelCode* kLevels[] = {&portable::kCode, &avx2::kCode, &avx512::kCode};
@@ -44,7 +46,6 @@ BackendInfo describe() { return {true, name(level()), processor_name()}; }
 
 void quantize(const MatrixView& x, const MutableMatrixView& codes, const MutableMatrixView& scales,
               const Context& context) {
-  constexpr std::int64_t kTaskElements = 1 << 16;
   const std::int64_t task_tokens = ceil_div(kTaskElements, std::max<std::int64_t>(x.cols, 1));
   const auto quantize_token = level_code().quantize_token;
   parallel_for(context.threads, ceil_div(x.rows, task_tokens), [&](std::int64_t task) {
@@ -52,6 +53,17 @@ void quantize(const MatrixView& x, const MutableMatrixView& codes, const Mutable
     for (std::int64_t token = task * task_tokens; token < end; ++token) {
       store(scales, 0, token, quantize_token(x, codes, token));
     }
+  });
+}
+
+void run(const Gate& gate, const Context& context) {
+  with_float_type(gate.dtype, [&]<class T>(T /*type*/) {
+    parallel_for(context.threads, ceil_div(gate.count, kTaskElements), [&](std::int64_t task) {
+      const std::int64_t first = task * kTaskElements;
+      T* values = static_cast<T*>(gate.values) + first;
+      std::transform(values, values + std::min(kTaskElements, gate.count - first),
+                     static_cast<const T*>(gate.gates) + first, values, [](T value, T by) { return gated(value, by); });
+    });
   });
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/block_jobs.h"
+#include "core/gate.h"
 #include "core/planner.h"
 #include "formats/two_way.h"
 #include "nullskip/info.h"
@@ -14,6 +15,8 @@ BackendInfo describe();
 // As nullskip::quantize, for at least one token.
 void quantize(const MatrixView& x, const MutableMatrixView& codes, const MutableMatrixView& scales,
               const Context& context);
+
+void run(const Gate& gate, const Context& context);
 
 // The kernels for training. Only an index may be empty.
 void run(const two_way::Problem& problem, const Context& context);

@@ -2,7 +2,7 @@ find_package(CUDAToolkit REQUIRED)
 
 set(hopper_sources block/prefill_by_bands.cu block/prefill_by_tokens.cu block/prefill.cu block/decode.cu block/widen.cu
   partial_sums.cu semi/decode.cu semi/prefill.cu semi/stream.cu train/sampled.cu)
-set(portable_sources quantize.cu staging.cu train/two_way.cu unstructured/decode.cu
+set(portable_sources gate.cu quantize.cu staging.cu train/two_way.cu unstructured/decode.cu
   unstructured/expansion.cu unstructured/plain.cu unstructured/scatter.cu)
 set(ampere_sources sweep.cu block/adopt.cu block/plain.cu block/sm80_decode.cu block/sm80_prefill.cu
   semi/plain.cu semi/sm80_decode.cu semi/sm80_prefill.cu train/block_jobs.cu train/softmax.cu

@@ -42,6 +42,8 @@ void quantize(const MatrixView& /*x*/, const MutableMatrixView& /*codes*/, const
   refuse();
 }
 
+void run(const Gate& /*gate*/, const Context& /*context*/) { refuse(); }
+
 bool try_to_expand(const WeightView& /*weight*/, const MutableMatrixView& /*to*/, const Context& /*context*/) {
   refuse();
 }

@@ -4,6 +4,7 @@
 #include <cstddef>
 
 #include "core/block_jobs.h"
+#include "core/gate.h"
 #include "core/planner.h"
 #include "formats/bsr.h"
 #include "formats/sweep.h"
@@ -53,6 +54,8 @@ bool try_to_expand(const WeightView& weight, const MutableMatrixView& to, const 
 
 // Whether Hopper's own kernel takes it.
 bool is_tuned(const SampleBlocks& jobs);
+
+void run(const Gate& gate, const Context& context);
 
 // The kernels for training. Only an index may be empty.
 void run(const two_way::Problem& problem, const Context& context);

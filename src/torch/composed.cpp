@@ -8,6 +8,7 @@
 
 #include "api/double.h"
 #include "api/linear.h"
+#include "api/runner.h"
 #include "torch/context.h"
 #include "torch/dense.h"
 #include "torch/op.h"
@@ -42,6 +43,9 @@ struct Layer {
   Tensor& shift;
   Tensor& bias;
   std::int64_t activation;
+
+  [[nodiscard]] bool is_double() const { return second_tag != kNoSecond; }
+  [[nodiscard]] std::int64_t out() const { return is_double() ? second_out : first_out; }
 
   // Both lack y.
   [[nodiscard]] Linear as_plain(const MatrixView& x, std::int64_t in) const {
@@ -79,6 +83,13 @@ class Products {
     add(call);
     return y;
   }
+
+  Tensor add_result(const Layer& layer, const Tensor& x, const MatrixView& rows, std::int64_t in, DType dtype) {
+    if (layer.is_double()) return add_result(layer.as_double(rows, in), output_shape(x, layer.out()), dtype);
+    return add_result(layer.as_plain(rows, in), output_shape(x, layer.out()), dtype);
+  }
+
+  [[nodiscard]] const Context& context() const { return context_; }
 
   void run() {
     const Workspace workspace(context_, together_.workspace_bytes(), device_);
@@ -143,24 +154,49 @@ std::tuple<Tensor, Tensor, Tensor> linear_together_op(Tensor& x, std::int64_t in
   const MatrixView rows = input_rows({kLinear, "x"}, x);
   const auto dtype = static_cast<DType>(out_dtype);
   Products products(rows.device);
-  const auto add = [&](const Layer& layer) {
-    if (layer.second_tag == kNoSecond) {
-      return products.add_result(layer.as_plain(rows, in), output_shape(x, layer.first_out), dtype);
-    }
-    return products.add_result(layer.as_double(rows, in), output_shape(x, layer.second_out), dtype);
-  };
+  const auto add = [&](const Layer& layer) { return products.add_result(layer, x, rows, in, dtype); };
   constexpr std::int64_t kEmpty[] = {0};
   std::tuple results{add({a...}), add({b...}), count == 3 ? add({c...}) : Tensor::empty(kEmpty, dtype, rows.device)};
   products.run();
   return results;
 }
 
-constexpr auto* kLinearTogether = &linear_together_op<Tensor&, std::int64_t, std::int64_t, Tensor&, std::int64_t,
-                                                      std::int64_t, Tensor&, Tensor&, std::int64_t>;
+// The product of two layers' results.
+template <class... Fields>
+Tensor gated_linear_op(Tensor& x, std::int64_t in, Fields... a, Fields... b, std::int64_t out_dtype) {
+  constexpr const char* kGated = "gated_linear";
+  const Layer first{a...};
+  const Layer second{b...};
+  const auto dtype = static_cast<DType>(out_dtype);
+  if (first.out() != second.out()) {
+    fail(Status::invalid_value, kGated, "the layers give ", first.out(), " and ", second.out(),
+         " features, but must give equally many");
+  }
+  if (!is_float(dtype)) fail(Status::invalid_type, kGated, "the result must be a float of 16 or 32 bits");
+  const MatrixView rows = input_rows({kLinear, "x"}, x);
+  Products products(rows.device);
+  Tensor y = products.add_result(first, x, rows, in, dtype);
+  const Tensor gates = products.add_result(second, x, rows, in, dtype);
+  products.run();
+  if (const std::int64_t count = rows.rows * first.out(); count > 0) {
+    Runner(rows.device, products.context()).launch(Gate{y.data(), gates.data(), dtype, count, rows.device});
+  }
+  return y;
+}
+
+template <class... Fields>
+struct OfLayers {
+  static constexpr auto* kTogether = &linear_together_op<Fields...>;
+  static constexpr auto* kGated = &gated_linear_op<Fields...>;
+};
+
+using LayerOps =
+    OfLayers<Tensor&, std::int64_t, std::int64_t, Tensor&, std::int64_t, std::int64_t, Tensor&, Tensor&, std::int64_t>;
 
 constexpr Op kOps[] = {{"double_linear", boxed<double_linear_op>},
                        {"double_linear_out", boxed<double_linear_out_op>},
-                       {"linear_together", boxed<kLinearTogether>}};
+                       {"linear_together", boxed<LayerOps::kTogether>},
+                       {"gated_linear", boxed<LayerOps::kGated>}};
 
 }  // namespace
 

@@ -133,6 +133,7 @@ _PRODUCTS = {
     "nullskip::scaled_linear": 1,
     "nullskip::double_linear": 1,
     "nullskip::mlp": 2,
+    "nullskip::gated_linear": 2,
 }
 
 

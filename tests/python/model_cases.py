@@ -70,8 +70,10 @@ def _product(op, args):
     That of two layers in one op is marked as "mlp gelu", say, and layers that share an input give a tuple of theirs.
     """
     names = [argument.name for argument in op._schema.arguments] if hasattr(op, "_schema") else []
-    if op is torch.ops.nullskip.linear_together.default:
-        codes = [args[names.index(f"activation{index}")] for index in range(args[names.index("count")])]
+    if op in (torch.ops.nullskip.linear_together.default, torch.ops.nullskip.gated_linear.default):
+        codes = [
+            args[names.index(f"activation{i}")] for i in range(args[names.index("count")] if "count" in names else 2)
+        ]
         return [tuple(ACTIVATIONS[code] for code in codes)]
     if op is torch.ops.nullskip.double_linear.default:
         return [ACTIVATIONS[args[names.index("activation")]]]

@@ -14,6 +14,7 @@ from kernel_cases import (
     DTYPES,
     E4M3,
     LAYOUTS,
+    STREAM,
     TORCH_PRODUCT,
     Call,
     Case,
@@ -24,10 +25,10 @@ from kernel_cases import (
     within,
 )
 from nullskip._fusing.chain import PackedLayer
-from nullskip._fusing.together import linear_together
+from nullskip._fusing.together import gated_linear, linear_together
 
 kernel = each_kernel(lambda row: row.pattern == "unstructured")
-semi_decode = each_kernel(lambda row: row.name.startswith("semi.sm90.decode."))
+semi_decode = each_kernel(lambda row: row.name.startswith(("semi.sm90.decode.", STREAM)))
 
 PATTERNS = ("unstructured", "2:4", "block:16")
 UNSTRUCTURED = ("unstructured", "unstructured")
@@ -176,6 +177,22 @@ def members(case, outs, make):
     """Calls with different sizes and terms."""
     biases = ["contiguous", None, "contiguous"]
     return [make(replace(case, out=out, y=None, bias=bias)) for out, bias in zip(outs, biases, strict=False)]
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("count", "out"), [(1, 3), (3, 1001), (70, 1024)])
+def test_a_gate_gives_the_bits_of_the_product(device, dtype, count, out):
+    weights = [ns.pack(ns.prune(torch.randn(out, 64, dtype=dtype, device=device), "2:4"), "2:4") for _ in range(2)]
+    layers = [PackedLayer(w, None, activation) for w, activation in zip(weights, ("silu", None), strict=True)]
+    x = torch.randn(count, 64, dtype=dtype, device=device)
+    assert torch.equal(gated_linear(x, *layers), torch.mul(*linear_together(x, layers)))
+
+
+def test_a_gate_refuses_layers_of_two_sizes():
+    layers = [PackedLayer(ns.pack(torch.zeros(out, 64), "2:4"), None, None) for out in (8, 16)]
+    with pytest.raises(ValueError, match="give 8 and 16 features"):
+        gated_linear(torch.ones(1, 64), *layers)
 
 
 def test_layers_together_on_each_kernel(kernel):

@@ -17,6 +17,7 @@ from torch import nn
 import nullskip as ns
 from front_end import assert_near, assert_same
 from model_cases import SHARING, Compiler, converted, runs
+from nullskip._fusing import methods, together
 
 TWO, THREE = (None, None), (None, None, None)
 each_form = pytest.mark.parametrize("form", SHARING)
@@ -76,6 +77,37 @@ def test_layers_run_together(device, build, form):
         y = model(x := tokens(device))
     assert_near(y, dense(x))
     assert (repr(model), list(model.state_dict())) == (repr(dense), list(dense.state_dict()))
+
+
+@pytest.fixture
+def semi_model(device, monkeypatch):
+    """Converts a model to 2:4 in 16 bits. On the CPU its layers are made to run together, as they do on a GPU."""
+    for module in (methods, together):
+        monkeypatch.setattr(module, "gains_together", is_packed)
+    return lambda model: converted(model.to(device, torch.float16), "2:4")
+
+
+def is_packed(weight):
+    return isinstance(weight, ns.SparseWeight)
+
+
+def test_a_2_4_gate_is_multiplied_within_the_op(device, semi_model):
+    model, dense = semi_model(Gated())
+    x = tokens(device).half()
+    with runs(*PRODUCTS[Gated]) as others:
+        y = model(x)
+    assert torch.ops.aten.mul.Tensor not in others
+    assert_near(y, dense(x))
+    assert model(x[:0]).shape == (0, 5, 32)
+    torch.compiler.reset()
+    assert torch.equal(torch.compile(model, backend="aot_eager", fullgraph=True)(x), y)
+
+
+def test_a_gate_of_one_feature_is_broadcast(device, semi_model):
+    model = Gated()
+    model.gate = nn.Linear(32, 1)
+    model, dense = semi_model(model)
+    assert_near(model(x := tokens(device).half()), dense(x))
 
 
 def test_the_method_keeps_its_signature_and_its_self():

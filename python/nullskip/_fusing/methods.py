@@ -5,6 +5,7 @@ What a method does with its children is read once, from its code. What the child
 
 import builtins
 import inspect
+import operator
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -17,7 +18,7 @@ from torch import nn
 from nullskip._fusing.chain import Callee, PackedLayer, Trees, bind, fusion_at, look_up, read, run_chain
 from nullskip._fusing.padding import add_padding_hooks
 from nullskip._fusing.rewrite import rewrite
-from nullskip._fusing.together import SharedInput, gains_together, leading_layers
+from nullskip._fusing.together import SharedInput, gains_together, leading_layers, try_gated
 from nullskip._fusing.trace import INPUT, Call, calls_in, trace
 from nullskip._weight import SparseWeight
 
@@ -50,6 +51,8 @@ def _evaluate(tree: Any, owner: nn.Module, x: Any, trees: Trees) -> Any:
     if chain:
         return run_chain(chain, _evaluate(start, owner, x, trees), trees)
     if branches := _branches(tree, owner):
+        if tree.callee is operator.mul and (y := try_gated(branches, x, trees)) is not None:
+            return y
         shared = SharedInput(branches, trees)
         return bind(tree, owner)(*[shared(x) for _ in branches])
     return bind(tree, owner)(*[_evaluate(operand, owner, x, trees) for operand in tree.operands])

@@ -17,16 +17,24 @@ from nullskip._weight import SparseWeight
 Chain = Sequence[Callee]
 
 
+def _member(layer: PackedLayer) -> tuple[Any, ...]:
+    first, *rest = member(layer.weight)
+    return first, *rest, first if layer.bias is None else layer.bias, ACTIVATIONS.index(layer.activation)
+
+
 def linear_together(x: Tensor, layers: Sequence[PackedLayer]) -> list[Tensor]:
     """`linear` of `x` and each of two or three layers. It neither applies autocast nor records gradients."""
-    members = []
-    for weight, bias, activation in layers:
-        first, *rest = member(weight)
-        members.append((first, *rest, first if bias is None else bias, ACTIVATIONS.index(activation)))
+    members = [_member(layer) for layer in layers]
     last = members[2] if len(layers) == MOST_TOGETHER else members[0]
     sizes = layers[0].weight._format.in_features, len(layers)
     results = call(ops.linear_together.default, x, *sizes, *members[0], *members[1], *last, DTYPE_CODES[x.dtype])
     return list(results[: len(layers)])
+
+
+def gated_linear(x: Tensor, a: PackedLayer, b: PackedLayer) -> Tensor:
+    """The same for two layers of one size, whose results are then multiplied."""
+    in_features = a.weight._format.in_features
+    return call(ops.gated_linear.default, x, in_features, *_member(a), *_member(b), DTYPE_CODES[x.dtype])
 
 
 def gains_together(weight: object) -> bool:
@@ -65,6 +73,15 @@ def _is_plain(x: Any, layers: list[PackedLayer]) -> bool:
     if x.shape[-1:] != (first._format.in_features,) or any(each.dtype != first._dtype for each in (x, *biases)):
         return False
     return not is_tracked([x, *biases, *[layer.weight for layer in layers]])
+
+
+def try_gated(chains: Sequence[Chain], x: Any, trees: Trees) -> Tensor | None:
+    """The product of two chains on `x`, if each is just a 2:4 layer. Double layers measure slower this way."""
+    found = leading_layers(chains, trees)
+    layers = [layer for layer, rest in found if not rest and layer.weight.pattern == "2:4"]
+    if len(layers) != 2 or layers[0].weight.shape != layers[1].weight.shape or not _is_plain(x, layers):
+        return None
+    return gated_linear(x, *layers)
 
 
 def _begin_together(chains: Sequence[Chain], x: Any, trees: Trees) -> list[tuple[Chain, Any]]:
