@@ -15,7 +15,8 @@ from pathlib import Path
 
 import torch
 
-from figures.runs import MEASURED, RUNS, Run
+from figures import masks
+from figures.runs import MASKS, MEASURED, RUNS, Run
 from nullskip import cli
 
 _WHOLE_MODELS = ("vit", "llm")
@@ -72,6 +73,8 @@ def _output(run: Run) -> str:
         return subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=False).stdout
     with redirect_stdout(io.StringIO()) as output:
         try:
+            if MASKS in arguments:
+                masks.ensure(Path(MASKS))
             cli.main(arguments)
         except SystemExit:  # argparse has said why
             pass

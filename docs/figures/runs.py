@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 MEASURED = Path(__file__).parent / "measured"
+MASKS = "build/masks.safetensors"  # masks.py writes it
 CHART_TOKENS = (1, 4, 16, 64, 256, 1024, 4096)
 
 
@@ -43,8 +44,7 @@ RUNS = {
     "odd-unstructured": _gpu(f"{_UNSTRUCTURED} {_ODD}"),
     "widths-structured": _gpu(f"{_STRUCTURED} {_WIDTHS}"),
     "widths-unstructured": _gpu(f"{_UNSTRUCTURED} {_WIDTHS}"),
-    # The folder holds a checkpoint of distilgpt2 from `nullskip compress` for each of the four random weights below.
-    "masks-solved": _gpu(f"layers build/masks --no-cusparse {_FEW_AND_MANY}"),
+    "masks-solved": _gpu(f"layers {MASKS} --no-cusparse {_FEW_AND_MANY}"),
     "masks-structured": _gpu(f"{_STRUCTURED} {_GPT_2}"),
     "masks-unstructured": _gpu(f"{_UNSTRUCTURED} {_GPT_2}"),
     "layers-one": _gpu("layers --skew"),

@@ -316,8 +316,8 @@ PERFORMANCE = {
         "masks-solved masks-structured masks-unstructured",
         f"Over dense | {_OFF_TOKENS}",
         _masks,
-        "### The solvers' masks\n\nEach cell has the geometric mean over layers of distilgpt2 that `nullskip compress` "
-        "has pruned. In brackets are random masks of the same shapes.",
+        "### The solvers' masks\n\nEach cell has the geometric mean over the four layers of distilgpt2's first block, "
+        "pruned by `ns.compress`. In brackets are random masks of the same shapes.",
     ),
     "semi-many": Table(
         "semi-16-bit", "Shape | nullskip | Dense | cuSPARSELt | nullskip, bfloat16 | cuSPARSELt, bfloat16", _semi_many

@@ -8,11 +8,9 @@ import shutil
 from xml.etree import ElementTree
 
 import pytest
-import torch
 
-import nullskip as ns
-from figures import chart, measure, render, results, tables
-from figures.runs import MEASURED, RUNS, Run
+from figures import chart, masks, measure, render, results, tables
+from figures.runs import MASKS, MEASURED, RUNS, Run
 from nullskip.bench import (
     _block,
     _cpu_command,
@@ -30,7 +28,6 @@ from nullskip.bench import (
 )
 from nullskip.bench._contest import Shape
 from nullskip.bench._real_layers import NamedLayer
-from nullskip.bench._weights import RandomWeights
 
 TABLES = tables.PERFORMANCE | tables.README
 MANY, FEW = Shape(128, 256, 136), [Shape(128, 256, tokens) for tokens in (1, 16, 128)]
@@ -59,8 +56,8 @@ TINY = {
 SMALL_RUN = Run("layers --device cpu --no-cusparse --pattern 2:4 --shape 8x8")
 
 
-def tiny(run, masks):
-    arguments = re.sub(r"\b\d+x\d+", "64x128", run.arguments).replace("cuda", "cpu").replace("build/masks", str(masks))
+def tiny(run, solved):
+    arguments = re.sub(r"\b\d+x\d+", "64x128", run.arguments).replace("cuda", "cpu").replace(MASKS, solved)
     arguments = re.sub(r" --threads \d| openai-community/gpt2", "", arguments)
     if arguments.startswith("llm"):
         arguments += " --prompt-tokens 2 --new-tokens 1"
@@ -71,12 +68,12 @@ def tiny(run, masks):
 
 @pytest.fixture(scope="module")
 def measured(tmp_path_factory):
-    pytest.importorskip("transformers")
+    transformers = pytest.importorskip("transformers")
     vision = pytest.importorskip("torchvision").models
-    folder, masks = tmp_path_factory.mktemp("measured"), tmp_path_factory.mktemp("masks")
-    random = RandomWeights(torch.float32, torch.device("cpu"))
-    state = {each: ns.pack(random.pruned(128, 128, each), each) for each in ("2:4", "block:64", "unstructured")}
-    ns.save(state | {"double": ns.pack(random.double(64, 64, 0.7))}, masks / "model.safetensors")
+    folder, solved = tmp_path_factory.mktemp("measured"), str(tmp_path_factory.mktemp("masks") / MASKS)
+    gpt_2 = tmp_path_factory.mktemp("model")
+    sizes = {"vocab_size": 32, "n_positions": 16, "n_embd": 128, "n_inner": 128, "n_layer": 1, "n_head": 2}
+    transformers.GPT2LMHeadModel(transformers.GPT2Config(bos_token_id=0, **sizes)).save_pretrained(gpt_2)
     llama = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
     with pytest.MonkeyPatch.context() as patch:
         for module, values in TINY.items():
@@ -85,7 +82,9 @@ def measured(tmp_path_factory):
         patch.setattr(_llm, "LLAMA_2_7B", llama | {"vocab_size": 32})
         patch.setattr(vision, "get_model", lambda *_, **__: vision.VisionTransformer(16, 8, 1, 2, 128, 256))
         patch.setattr(gc, "collect", lambda: 0)
-        patch.setattr(measure, "RUNS", {name: tiny(run, masks) for name, run in RUNS.items()})
+        patch.setattr(masks, "MODEL", gpt_2)
+        patch.setattr(measure, "MASKS", solved)
+        patch.setattr(measure, "RUNS", {name: tiny(run, solved) for name, run in RUNS.items()})
         assert measure.main([*RUNS, "--into", str(folder)]) == 0
     return folder
 
