@@ -40,6 +40,13 @@ class Patch {
   }
   [[nodiscard]] std::int64_t pitch() const { return weight_->geometry().block().rows; }
 
+  // Where its piece starts, counted from values(), if the values after its blocks are dealt out to the blocks' rows:
+  // stored_columns() of them to each.
+  [[nodiscard]] std::int64_t share_of_upcoming() const {
+    const std::int64_t row = features_.first % pitch();
+    return (pitch() + row) * stored_columns_ - row;
+  }
+
   // A run is one block's columns, counted from the patch's first.
   [[nodiscard]] std::int64_t runs() const { return end_ - begin_; }
   [[nodiscard]] Range run(std::int64_t index) const {

@@ -59,6 +59,9 @@ void multiply(const Patch& patch, const Operands& at) {
   const std::int64_t pitch = patch.pitch();
   const std::int64_t ahead = round_up<std::int64_t>(kStreamAhead, pitch * sizeof(T));
   const bool has_room = patch.has_room(kVectors * kLanes);
+  // Memory serves parts of columns slowly. So the patches of a tall block row each fetch a whole piece of the next.
+  const bool strided = pitch > kVectors * kLanes;
+  const std::int64_t upcoming = patch.share_of_upcoming() * std::int64_t{sizeof(T)};
   Floats totals[kWays][kVectors][kTokens] = {};
   for (std::int64_t index = 0, column = 0; index < patch.runs(); ++index) {
     const Range columns = patch.run(index);
@@ -66,8 +69,12 @@ void multiply(const Patch& patch, const Operands& at) {
     const float* const end = x + columns.count;
     for (; has_room && x + 1 < end; x += 2, column += 2) {
       const T* values = first + column * pitch;
-      prefetch<Cache::l1>(values, ahead, kBytes);
-      if (2 * kBytes > kCacheLine) prefetch<Cache::l1>(values + pitch, ahead, kBytes);
+      if (strided) {
+        prefetch<Cache::l2>(first, upcoming + column * kBytes, 2 * kBytes);
+      } else {
+        prefetch<Cache::l1>(values, ahead, kBytes);
+        if (2 * kBytes > kCacheLine) prefetch<Cache::l1>(values + pitch, ahead, kBytes);
+      }
       add_column<T>(values, x, at.x_pitch, totals[0]);
       add_column<T>(values + pitch, x + 1, at.x_pitch, totals[kWays - 1]);
     }
