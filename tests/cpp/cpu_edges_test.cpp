@@ -1,5 +1,6 @@
 // Every CPU kernel at the edges of its blocks, windows and tiles, and how they share their work out.
 #include <algorithm>
+#include <cstdlib>
 
 #include "cpu/tiling.h"
 #include "cpu/unstructured_cursor.h"
@@ -71,6 +72,20 @@ TEST(CpuEdges, OfInputs) {
       }
     }
   }
+}
+
+// Each row starts with another number of neighbours, so the longest steps cross a window's end at every offset.
+TEST(CpuEdges, OfTheLongestSteps) {
+  constexpr int kRows = 256;
+  constexpr int kInputs = 17000;
+  int index = 0;
+  const Matrix dense = Matrix(kRows, kInputs).filled([&] {
+    const auto [row, column] = std::div(index++, kInputs);
+    return column < row % 16 || column % unstructured::kLongestGap == row / 16 ? 1.0F : 0.0F;
+  });
+  const Weight weight(dense.view(), unstructured_as(DType::float32));
+  ASSERT_TRUE(weight.view().format.gapped);
+  expect_all_agree(Matrix(1, kInputs).integers(2), weight);
 }
 
 TEST(CpuEdges, OfTokensAndOutputs) {

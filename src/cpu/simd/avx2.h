@@ -62,16 +62,19 @@ NULLSKIP_INLINE Floats pick(Floats four, int place) {
   }
 }
 
-// Broadcasts and blends need no shuffle unit. vgatherdps is slower on most CPUs, and far slower under the microcode
+// In a chain, each insertion loads its own value. vgatherdps is slower on most CPUs, and far slower under the microcode
 // that mitigates Downfall.
-NULLSKIP_INLINE Floats gather(const float* const (&from)[kLanes]) {
-  Floats pairs[kLanes / 2];
-  NULLSKIP_UNROLL
-  for (int i = 0; i < kLanes; i += 2) {
-    pairs[i / 2] = _mm256_blend_ps(_mm256_broadcast_ss(from[i]), _mm256_broadcast_ss(from[i + 1]), 0xAA);
-  }
-  return _mm256_blend_ps(_mm256_blend_ps(pairs[0], pairs[1], 0xCC), _mm256_blend_ps(pairs[2], pairs[3], 0xCC), 0xF0);
+NULLSKIP_INLINE Four four_of(float a, float b, float c, float d) {
+  Four four = in_register(Four{a});
+  four[1] = b;
+  four = in_register(four);
+  four[2] = c;
+  four = in_register(four);
+  four[3] = d;
+  return four;
 }
+
+NULLSKIP_INLINE Floats joined(const Four* fours) { return _mm256_set_m128(fours[1], fours[0]); }
 
 NULLSKIP_INLINE void transpose(Floats (&rows)[kLanes]) {
   Floats quads[kLanes];  // in each half, one column of four rows

@@ -56,9 +56,9 @@ NULLSKIP_INLINE Floats pick(Floats four, Words places) {
 
 NULLSKIP_INLINE Floats pick(Floats four, int place) { return all(four[place]); }
 
-NULLSKIP_INLINE Floats gather(const float* const (&from)[kLanes]) {
-  return Floats{*from[0], *from[1], *from[2], *from[3]};
-}
+NULLSKIP_INLINE Four four_of(float a, float b, float c, float d) { return Four{a, b, c, d}; }
+
+NULLSKIP_INLINE Floats joined(const Four* fours) { return *fours; }
 
 NULLSKIP_INLINE void transpose(Floats (&rows)[kLanes]) {
   const Floats a = rows[0], b = rows[1], c = rows[2], d = rows[3];  // NOLINT(readability-isolate-declaration)

@@ -5,8 +5,9 @@
 //   load_integers(T*)        kLanes of int8 or uint16, as Ints
 //   store_vector(Half*, v)   rounded to nearest
 //   store_low_halves(to, v)  of Words that are under 2^16
-//   pick(load_four(x), p)    in each lane, the one of four floats that its two lowest bits in p name, or that an int
-//   names transpose(rows)          of kLanes vectors, in place gather(addresses)        only with up to 8 lanes
+//   pick(load_four(x), p)    in each lane, the one of four floats that its two lowest bits in p name; p may be an int
+//   transpose(rows)          of kLanes vectors, in place
+//   four_of(a, b, c, d)      a Four, and joined(Four*) Floats of those; only with up to 8 lanes
 //
 // Those of x86 also multiply int8, in words of kWordCodes codes:
 //
@@ -39,9 +40,9 @@ NULLSKIP_INLINE void store_vector(BFloat16* to, Floats v) { store_low_halves(to,
 // Narrower values are repeated first, and then widened.
 template <class T>
 NULLSKIP_INLINE Floats load_four(const T* from) {
-  using Four = std::conditional_t<sizeof(T) == 1, std::uint32_t, std::uint64_t>;
-  using Repeated [[gnu::vector_size(kLanes * sizeof(T))]] = Four;
-  const Repeated repeated = load_bits<Four>(from) - Repeated{};
+  using Bits = std::conditional_t<sizeof(T) == 1, std::uint32_t, std::uint64_t>;
+  using Repeated [[gnu::vector_size(kLanes * sizeof(T))]] = Bits;
+  const Repeated repeated = load_bits<Bits>(from) - Repeated{};
   return load_vector(reinterpret_cast<const T*>(&repeated));
 }
 
@@ -68,15 +69,6 @@ template <class T>
 NULLSKIP_INLINE T opaque(T value) {
   asm("" : "+r"(value));
   return value;
-}
-
-// Keeps the compiler from loading a vector anew for each use.
-template <class Vector>
-NULLSKIP_INLINE Vector in_register(Vector v) {
-#ifdef __x86_64__
-  asm("" : "+v"(v));
-#endif
-  return v;
 }
 
 // total += a * b, in total's own register. Left to itself, GCC moves a long loop's totals from one register to another.

@@ -10,6 +10,7 @@ NULLSKIP_LEVEL_BEGIN
 namespace nullskip::cpu::NULLSKIP_LEVEL {
 
 using Floats [[gnu::vector_size(4 * kLanes)]] = float;
+using Four [[gnu::vector_size(16)]] = float;
 using Ints [[gnu::vector_size(4 * kLanes)]] = std::int32_t;
 using Words [[gnu::vector_size(4 * kLanes)]] = std::uint32_t;
 
@@ -31,6 +32,15 @@ NULLSKIP_INLINE void store_bits(void* to, Vector vector) {
   std::memcpy(to, &vector, sizeof(vector));
 }
 
+// Keeps the compiler from loading or building a vector anew.
+template <class Vector>
+NULLSKIP_INLINE Vector in_register(Vector v) {
+#ifdef __x86_64__
+  asm("" : "+v"(v));
+#endif
+  return v;
+}
+
 NULLSKIP_INLINE Floats load_vector(const float* from) { return load_bits<Floats>(from); }
 NULLSKIP_INLINE void store_vector(float* to, Floats v) { store_bits(to, v); }
 
@@ -42,7 +52,6 @@ NULLSKIP_INLINE Floats to_floats(Ints v) { return __builtin_convertvector(v, Flo
 
 // In a tree, so that few additions wait for each other.
 NULLSKIP_INLINE float sum_of_lanes(Floats v) {
-  using Four [[gnu::vector_size(16)]] = float;
   Four quarters[kLanes / 4];
   store_bits(quarters, v);
   NULLSKIP_UNROLL
