@@ -23,6 +23,7 @@ class Patch {
     begin_ = std::lower_bound(all, all + stored.count, columns.first / block.cols);
     end_ = std::upper_bound(begin_, all + stored.count, (columns.end() - 1) / block.cols);
     if (empty()) return;
+    row_values_ = stored.count * weight.geometry().block_values();
     const std::int64_t before = std::max<std::int64_t>(columns.first - std::int64_t{*begin_} * block.cols, 0);
     const std::int64_t after = std::max<std::int64_t>((std::int64_t{end_[-1]} + 1) * block.cols - columns.end(), 0);
     first_value_ = ((begin_ - weight.columns()) * block.cols + before) * block.rows + row;
@@ -40,11 +41,11 @@ class Patch {
   }
   [[nodiscard]] std::int64_t pitch() const { return weight_->geometry().block().rows; }
 
-  // Where its piece starts, counted from values(), if the values after its blocks are dealt out to the blocks' rows:
-  // stored_columns() of them to each.
+  // The next block row has about as many values for the same columns. If each row of this one gets stored_columns() of
+  // those, the patch's share starts this far from values().
   [[nodiscard]] std::int64_t share_of_upcoming() const {
     const std::int64_t row = features_.first % pitch();
-    return (pitch() + row) * stored_columns_ - row;
+    return row_values_ + row * stored_columns_ - row;
   }
 
   // A run is one block's columns, counted from the patch's first.
@@ -67,6 +68,7 @@ class Patch {
   Range features_;
   const std::int32_t* begin_;
   const std::int32_t* end_;
+  std::int64_t row_values_ = 0;  // of its whole block row
   std::int64_t first_value_ = 0;
   std::int64_t stored_columns_ = 0;
 };

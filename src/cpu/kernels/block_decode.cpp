@@ -59,9 +59,13 @@ void multiply(const Patch& patch, const Operands& at) {
   const std::int64_t pitch = patch.pitch();
   const std::int64_t ahead = round_up<std::int64_t>(kStreamAhead, pitch * sizeof(T));
   const bool has_room = patch.has_room(kVectors * kLanes);
-  // Memory serves parts of columns slowly. So the patches of a tall block row each fetch a whole piece of the next.
-  const bool strided = pitch > kVectors * kLanes;
+  // Memory is quickest with several streams that have no gaps. So a patch that takes only a part of each column, or
+  // that can feed four streams, fetches its piece of the next block row in place of its own later columns.
+  constexpr std::int64_t kStreams = ceil_div<std::int64_t>(2 * kBytes, kCacheLine);
+  constexpr bool kFeedsStreams = kLevel == Level::avx2 && kStreams >= 4;  // AVX-512 is near its peak without
+  const bool fetches_next_row = pitch > kVectors * kLanes || (kFeedsStreams && pitch == kVectors * kLanes);
   const std::int64_t upcoming = patch.share_of_upcoming() * std::int64_t{sizeof(T)};
+  const std::int64_t stream_bytes = patch.stored_columns() * kBytes / kStreams;
   Floats totals[kWays][kVectors][kTokens] = {};
   for (std::int64_t index = 0, column = 0; index < patch.runs(); ++index) {
     const Range columns = patch.run(index);
@@ -69,8 +73,11 @@ void multiply(const Patch& patch, const Operands& at) {
     const float* const end = x + columns.count;
     for (; has_room && x + 1 < end; x += 2, column += 2) {
       const T* values = first + column * pitch;
-      if (strided) {
-        prefetch<Cache::l2>(first, upcoming + column * kBytes, 2 * kBytes);
+      if (fetches_next_row) {
+        NULLSKIP_UNROLL
+        for (int i = 0; i < kStreams; ++i) {
+          prefetch<Cache::l2>(first, upcoming + i * stream_bytes + column * (kBytes / kStreams));
+        }
       } else {
         prefetch<Cache::l1>(values, ahead, kBytes);
         if (2 * kBytes > kCacheLine) prefetch<Cache::l1>(values + pitch, ahead, kBytes);
