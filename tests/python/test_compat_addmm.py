@@ -104,6 +104,13 @@ def test_a_batch_reads_nothing_that_it_wrote(device, shifted):
     assert_same(bsr_dense_addmm(bsr=bsr, **operands, out=memory[1:]), expected.float())
 
 
+def test_a_batch_s_matrices_may_interleave_in_out():
+    bsr, matrix = sparse("cpu")
+    x = integers(2, 3, 128, 8, device="cpu", dtype=torch.float16)
+    out = x.new_zeros(8, 192, 8).as_strided((2, 3, 192, 8), (3 * 1536, 2 * 1536, 8, 1))
+    assert_same(bsr_dense_mm(bsr, x, out=out), (matrix @ x.double()).half())
+
+
 def test_a_refused_batch_leaves_out_alone(device):
     bsr, out = sparse(device, torch.float32, batch=(2,))[0], torch.zeros(2, 192, 8, device=device)
     bsr.col_indices()[1, 0] = -1
@@ -263,6 +270,13 @@ def test_no_gradient_is_lost_silently(device):
         (
             lambda b, x: bsr_dense_mm(
                 b, x.expand(2, -1, -1), out=x.new_zeros(129, 128).as_strided((2, 128, 128), (128, 128, 1))
+            ),
+            ValueError,
+            "out overlaps itself",
+        ),
+        (
+            lambda b, x: bsr_dense_mm(
+                b, x.expand(2, 2, -1, -1), out=x.new_zeros(6, 128, 128)[::2].unfold(0, 2, 1).movedim(-1, 1)
             ),
             ValueError,
             "out overlaps itself",

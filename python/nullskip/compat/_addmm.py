@@ -138,9 +138,22 @@ def _output(out: Tensor | None, shape: tuple[int, ...], dense: Tensor, dtype: to
     check_dtype(_OPERATION, "out", out.dtype, (*_FACTOR_DTYPES, torch.int32) if dense.dtype is torch.int8 else DTYPES)
     if out.shape != shape:
         raise ValueError(f"{_OPERATION}: out has shape {list(out.shape)}, but must be {list(shape)}")
-    if len(shape) > 2 and any(size > 1 and stride == 0 for size, stride in zip(shape, out.stride(), strict=True)):
+    if len(shape) > 2 and _overlaps_itself(out):
         raise ValueError(f"{_OPERATION}: out overlaps itself; give it memory of its own")
     return out
+
+
+def _overlaps_itself(tensor: Tensor) -> bool:
+    span, nested = 1, True
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        nested &= size == 1 or stride >= span
+        span += (size - 1) * stride
+    if nested or tensor.numel() == 0:
+        return False
+    if span < tensor.numel():
+        return True
+    offsets = torch.arange(span, device="cpu").as_strided(tensor.shape, tensor.stride())
+    return len(torch.unique(offsets)) < tensor.numel()
 
 
 def _needs_buffer(out: Tensor, bsr: Tensor, operands: list[Tensor], dense: Tensor) -> bool:
