@@ -75,7 +75,6 @@ RUNS = {
     "semi-8-bit": _gpu("2:4 --dtype float8_e4m3fn int8"),
     "cpu-1": Run("cpu --threads 1"),
     "cpu-2": Run("cpu --threads 2"),
-    "cpu-avx2": Run("cpu --threads 1", "NULLSKIP_CPU_CAPABILITY=avx2 MKL_ENABLE_INSTRUCTIONS=AVX2"),
     "gpt2-1": Run(f"{_GENERATE} --threads 1"),
     "gpt2-2": Run(f"{_GENERATE} --threads 2"),
 }

@@ -375,9 +375,9 @@ PERFORMANCE = {
     ),
     "other-gpus": Table("ampere-semi ampere-block", f"Over dense, on the shapes above | {_FEW_AND_MANY}", _other_gpus),
     "cpu": Table(
-        "cpu-1 cpu-2 cpu-avx2",
+        "cpu-1 cpu-2",
         "Weight | Tokens | Stored as | nullskip, 1 thread | Share of the peak | Over torch's best layout | "
-        "Over dense | The same, 2 threads | The same, 1 thread of AVX2",
+        "Over dense | The same, 2 threads",
         _cpu_layers,
     ),
     "gpt-2": Table(
