@@ -41,8 +41,8 @@ class Patch {
   }
   [[nodiscard]] std::int64_t pitch() const { return weight_->geometry().block().rows; }
 
-  // The next block row has about as many values for the same columns. If each row of this one gets stored_columns() of
-  // those, the patch's share starts this far from values().
+  // The next block row stores about as many values for these columns. Each feature of this one is given a piece of
+  // stored_columns() of them to prefetch. This is the distance from values() to the piece of the patch's first feature.
   [[nodiscard]] std::int64_t share_of_upcoming() const {
     const std::int64_t row = features_.first % pitch();
     return row_values_ + row * stored_columns_ - row;

@@ -1,7 +1,7 @@
 // How the unstructured kernels walk a weight in Layout::cpu.
 //
 // Each feature keeps a cursor, and goes on through one window of columns after the other. A step is never cut: it
-// belongs to the window of the column after its start, and x is staged kReach columns beyond that.
+// may begin anywhere in a window, and x is staged kReach columns beyond that for each step that a kernel takes at once.
 #pragma once
 
 #include <cstdint>

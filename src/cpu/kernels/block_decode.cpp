@@ -59,8 +59,9 @@ void multiply(const Patch& patch, const Operands& at) {
   const std::int64_t pitch = patch.pitch();
   const std::int64_t ahead = round_up<std::int64_t>(kStreamAhead, pitch * sizeof(T));
   const bool has_room = patch.has_room(kVectors * kLanes);
-  // Memory is quickest with several streams that have no gaps. So a patch that takes only a part of each column, or
-  // that can feed four streams, fetches its piece of the next block row in place of its own later columns.
+  // Memory is slow to serve parts of columns, and quickest with several streams that have no gaps. So in a block taller
+  // than the patch, each line that is read prefetches one from a stream of its own in the next block row. With four
+  // such streams that pays in any block. Otherwise the patch prefetches its own later columns.
   constexpr std::int64_t kStreams = ceil_div<std::int64_t>(2 * kBytes, kCacheLine);
   constexpr bool kFeedsStreams = kLevel == Level::avx2 && kStreams >= 4;  // AVX-512 is near its peak without
   const bool fetches_next_row = pitch > kVectors * kLanes || (kFeedsStreams && pitch == kVectors * kLanes);

@@ -1,5 +1,5 @@
-// What the kernels' estimates share. They were fitted on one core of an Ice Lake Xeon, and need only rank the kernels
-// and tell whether a second thread pays.
+// What the kernels' estimates share. They were fitted on one core of an Ice Lake Xeon (gapped_row.h's on Zen 3), and
+// need only rank the kernels and tell whether a second thread pays.
 #pragma once
 
 #include <algorithm>

@@ -14,7 +14,7 @@
 NULLSKIP_LEVEL_BEGIN
 namespace nullskip::cpu::NULLSKIP_LEVEL {
 
-inline constexpr std::int64_t kRowReach = 2 * kReach;  // the columns past a window that must be staged
+inline constexpr std::int64_t kRowReach = 2 * kReach;  // the columns past a window that a pair of steps can read
 inline constexpr std::int64_t kRowSpare = 0;           // and those that are only loaded
 inline constexpr int kRowVariants = 1;
 inline constexpr int kBatchSteps = 256;
