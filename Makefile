@@ -31,7 +31,7 @@ export MODEL
 HAVE_GTEST = $(shell $(CXX) -E -x c++ -include gtest/gtest.h /dev/null >/dev/null 2>&1 && echo ON || echo OFF)
 CXX_FILES = $(shell find include src tests $(wildcard examples) -regex '.*\.\(h\|c\|cpp\|cuh\|cu\|inc\)' | sort)
 
-.PHONY: build demo test lint sanitize sanitize-cpu fuzz test-aarch64 measure figures clean
+.PHONY: build demo test lint lint-python lint-cpp sanitize sanitize-cpu fuzz test-aarch64 measure figures clean
 .NOTPARALLEL:
 
 # The editable install leaves the library to the target below, which builds only what has changed.
@@ -54,10 +54,14 @@ test: build
 	.venv/bin/python -m pytest $(PYTEST_ARGS)
 	@$(if $(filter OFF,$(HAVE_GTEST)),echo 'Skipped the C++ tests: they need GoogleTest (on Debian and Ubuntu: libgtest-dev).')
 
-lint: .venv/installed
+lint: lint-python lint-cpp
+
+lint-python: .venv/installed
 	.venv/bin/ruff format --check .
 	.venv/bin/ruff check .
 	.venv/bin/mypy
+
+lint-cpp:
 	@$(CLANG_FORMAT) --dry-run --Werror $(CXX_FILES)
 	@CLANG_TIDY='$(CLANG_TIDY)' .ci/tidy $(CXX_FILES)
 
@@ -74,7 +78,7 @@ define test_without_cuda
 endef
 
 COMMA := ,
-SANITIZED_FLAGS = -O1 -g1 -fsanitize=$(SANITIZERS) -fno-sanitize-recover=all
+SANITIZED_FLAGS = -Og -g1 -fsanitize=$(SANITIZERS) -fno-sanitize-recover=all
 
 sanitize-cpu: .venv/installed
 	$(call test_without_cuda,$(subst $(COMMA),-,$(SANITIZERS)),-DCMAKE_BUILD_TYPE=None '-DCMAKE_CXX_FLAGS=$(SANITIZED_FLAGS)')

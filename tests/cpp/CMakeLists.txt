@@ -46,6 +46,7 @@ if(nullskip_cuda)
 endif()
 set_target_properties(nullskip_tests PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)
 target_compile_options(nullskip_tests PRIVATE "$<$<COMPILE_LANGUAGE:C>:-Wall;-Wextra;-Wpedantic>")
+target_precompile_headers(nullskip_tests PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:<gtest/gtest.h$<ANGLE-R>>")
 target_link_libraries(nullskip_tests PRIVATE nullskip_objects GTest::gtest_main)
 
 # One test starts threads in a forked child. ThreadSanitizer must be told to allow that, and qemu itself aborts there.
