@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 import nullskip as ns
 from nullskip._compress.calibration import sample_tokens
+from nullskip.bench._models import load_causal
 
 MODEL = "distilbert/distilgpt2"
 SPARSITIES = {"2:4": None, "block:64": 0.8, "unstructured": 0.7, "double": 0.7}  # as in the runs on random masks
@@ -18,10 +19,8 @@ _SEQUENCES, _LENGTH = 4, 1024
 
 def ensure(path: Path) -> None:
     if not path.exists():
-        from transformers import AutoModelForCausalLM  # most runs need only torch
-
         path.parent.mkdir(parents=True, exist_ok=True)
-        model = AutoModelForCausalLM.from_pretrained(MODEL).to("cuda" if torch.cuda.is_available() else "cpu")
+        model = load_causal(MODEL, torch.float32).to("cuda" if torch.cuda.is_available() else "cpu")
         ns.save(_solve(model), path)
 
 

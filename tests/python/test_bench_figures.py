@@ -82,7 +82,7 @@ def measured(tmp_path_factory):
         patch.setattr(_llm, "LLAMA_2_7B", llama | {"vocab_size": 32})
         patch.setattr(vision, "get_model", lambda *_, **__: vision.VisionTransformer(16, 8, 1, 2, 128, 256))
         patch.setattr(gc, "collect", lambda: 0)
-        patch.setattr(masks, "MODEL", gpt_2)
+        patch.setattr(masks, "MODEL", str(gpt_2))
         patch.setattr(measure, "MASKS", solved)
         patch.setattr(measure, "RUNS", {name: tiny(run, solved) for name, run in RUNS.items()})
         assert measure.main([*RUNS, "--into", str(folder)]) == 0
