@@ -39,8 +39,15 @@ for w, _ in weights[:3]:
 
 
 def test_an_unknown_cap_is_refused():
-    result = run_python(EVERY_PATTERN + "check()", NULLSKIP_CPU_CAPABILITY="sse")
-    assert "ValueError: cpu: NULLSKIP_CPU_CAPABILITY is 'sse', but must be portable, avx2 or avx512" in result.stderr
+    code = """
+from nullskip.cli import main
+print(*(main(command.split()) for command in ("info", "tune --shape 64x64", "bench 2:4 --device cuda")))
+"""
+    result = run_python(code + EVERY_PATTERN + "check()", NULLSKIP_CPU_CAPABILITY="sse")
+    refusal = "cpu: NULLSKIP_CPU_CAPABILITY is 'sse', but must be portable, avx2 or avx512"
+    assert result.stdout.split() == ["2"] * 3
+    assert result.stderr.count(f"nullskip: {refusal}") == 3
+    assert f"ValueError: {refusal}" in result.stderr
 
 
 def test_a_child_works_after_its_parent_has_used_threads():

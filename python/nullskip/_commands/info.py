@@ -17,7 +17,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def _run(options: argparse.Namespace) -> int:
-    versions, backends, kernels = _machine.versions(), ns.backends(), ns.kernels()
+    versions, backends, kernels = _machine.versions(), _machine.backends(), ns.kernels()
     if options.json:
         report = {
             "format_version": _FORMAT_VERSION,

@@ -17,8 +17,8 @@ from nullskip.bench._terminal import UsageError
 
 def main(argv: Sequence[str] | None = None) -> int:
     """The exit status: 0, 1 if a result was wrong, or 2 if the command could not start."""
-    options = _parser().parse_args(argv)
     try:
+        options = _parser().parse_args(argv)
         status: int = options.run(options)
         sys.stdout.flush()
     except UsageError as error:

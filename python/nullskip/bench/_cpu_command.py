@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-import nullskip as ns
 from nullskip.bench import _cpu, _layouts, _machine, _options, _peak, _report, _terminal
 from nullskip.bench._contest import MOST_DECODE_TOKENS, Result
 from nullskip.bench._options import add_choices, add_list
@@ -42,7 +41,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace, device: torch.device) -> list[str]:
     with _layouts.without_warnings():
         results = _measure(options)
-    level = ns.backends()["cpu"].version
+    level = _machine.backends()["cpu"].version
     machine = _machine.describe(device, options.tune_kernel_params)
     if options.json:
         machine |= {"level": level, "threads": torch.get_num_threads()}

@@ -8,15 +8,24 @@ from typing import Any
 import torch
 
 import nullskip as ns
+from nullskip._info import Backend
 from nullskip.bench._labels import counted
+from nullskip.bench._terminal import UsageError
 
 # What a kernel that only reads reaches on an H100: 3.08 of its 3.35 TB/s, after a fixed delay.
 _REACHABLE_BANDWIDTH = 0.92
 _LAUNCH_US = 1.6
 
 
+def backends() -> dict[str, Backend]:
+    try:
+        return ns.backends()
+    except ValueError as refusal:  # of an environment variable
+        raise UsageError(str(refusal)) from refusal
+
+
 def best_device() -> torch.device:
-    return torch.device("cuda" if ns.backends()["cuda"].available else "cpu")
+    return torch.device("cuda" if backends()["cuda"].available else "cpu")
 
 
 def default_dtype(device: torch.device) -> torch.dtype:

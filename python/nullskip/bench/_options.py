@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-import nullskip as ns
 from nullskip._format import MAX_FEATURES, block_pattern, parse_block
+from nullskip.bench import _machine
 from nullskip.bench._contest import Shape
 from nullskip.bench._labels import counted
 from nullskip.bench._layer import Block
@@ -99,7 +99,7 @@ def _device(text: str) -> torch.device:
     match = re.fullmatch(r"cuda(?::(0|[1-9][0-9]*))?", text)
     if not match:
         raise argparse.ArgumentTypeError(f"{text!r} is not supported; use cpu, cuda or cuda:N")
-    backend = ns.backends()["cuda"]
+    backend = _machine.backends()["cuda"]
     if not backend.available:
         raise argparse.ArgumentTypeError(f"{text!r} is unavailable ({backend.detail}); use cpu")
     if int(match[1] or 0) >= (count := torch.cuda.device_count()):
