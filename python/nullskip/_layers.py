@@ -17,6 +17,10 @@ from nullskip._weight import SparseWeight
 Filter = Callable[[str, nn.Module], bool]
 
 
+class InTraining(nn.Module):
+    """The base of nullskip.train's layers, which are not for inference. A packed tensor of theirs is only a mask."""
+
+
 @dataclass(frozen=True)
 class Slot:
     """An attribute of a module that holds a linear layer's weight."""
@@ -104,6 +108,12 @@ def _expert_slots(name: str, module: nn.Module) -> list[Slot]:
     return [Slot(name, module, key, transposed=False) for key in stacks]
 
 
+def _unfrozen_slots(name: str, module: nn.Module) -> list[Slot]:
+    """Inside a parametrization, such a layer stands for a weight that has a slot already."""
+    is_layer = isinstance(module, InTraining) and "parametrizations" not in name.split(".")
+    return [Slot(name, module, "weight", transposed=False)] if is_layer else []
+
+
 def memory_of(tensor: Tensor) -> Hashable:
     """Equal for tied tensors. They may be distinct objects, as after load_state_dict(assign=True)."""
     if isinstance(tensor, SparseWeight):
@@ -153,6 +163,8 @@ def _weight_obstacle(weight: Tensor) -> str | None:
 
 
 def _obstacle(slot: Slot, wanted: Filter | None) -> str | None:
+    if isinstance(slot.module, InTraining):
+        return "it is a layer for training already; call nullskip.train.bake() or restore() first"
     if base_class(slot.module) is None:
         return "it stacks the matrices of several experts, but only a single matrix can be packed"
     if wanted is not None and not wanted(slot.module_name, slot.module):
@@ -189,7 +201,7 @@ def find_layers(model: nn.Module, wanted: Filter | None = None) -> list[Layer]:
     sharing: dict[Hashable, list[Slot]] = defaultdict(list)
     other_holders: dict[Hashable, list[str]] = defaultdict(list)
     for name, module in model.named_modules():
-        slots = list(slots_of(name, module)) or _expert_slots(name, module)
+        slots = list(slots_of(name, module)) or _unfrozen_slots(name, module) or _expert_slots(name, module)
         for slot in slots:
             sharing[slot.name if slot.parameter is None else memory_of(slot.parameter)].append(slot)
         for key, tensor in chain(module._parameters.items(), module._buffers.items()):

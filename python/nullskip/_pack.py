@@ -25,7 +25,7 @@ from nullskip._format import (
 from nullskip._layouts.bsr import canonical, pack_blocks
 from nullskip._layouts.csr import pack_entries
 from nullskip._ops import pack_dense
-from nullskip._torch_sparse import read_blocks
+from nullskip._torch_sparse import is_semi_structured, read_blocks
 from nullskip._untraced import untraced
 from nullskip._weight import SparseWeight
 
@@ -80,7 +80,11 @@ def as_matrix(operation: str, weight: object, dtypes: tuple[torch.dtype, ...]) -
     if isinstance(weight, SparseWeight):
         raise TypeError(f"{operation}: the weight is packed already; to() converts it, and to_dense() unpacks it")
     if not isinstance(weight, Tensor):
-        raise TypeError(f"{operation}: the weight is a {type(weight).__name__}, but must be one tensor, [out, in]")
+        mend = "; give a double's factors as a tuple" if operation == "pack" and isinstance(weight, list) else ""
+        kind = type(weight).__name__
+        raise TypeError(f"{operation}: the weight is a {kind}, but must be one tensor, [out, in]{mend}")
+    if is_semi_structured(weight):
+        raise TypeError(f"{operation}: the weight is packed already, as torch's 2:4 tensor; to_dense() unpacks it")
     if weight.is_nested or weight.is_mkldnn:
         kind = "nested" if weight.is_nested else type_name(weight.layout)
         raise TypeError(f"{operation}: the weight is a {kind} tensor, but must be a dense or a sparse one")

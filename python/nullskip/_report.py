@@ -32,7 +32,8 @@ def _cells(row: Row) -> tuple[str, ...]:
         storage += f", {type_name(row.activations)} x"
     shape = "x".join(map(str, row.shape))
     error = "" if row.error is None else f"{row.error:.3f}"
-    return row.name, shape, row.pattern or "dense", f"{row.nbytes:,}", error, storage, row.fused, row.note
+    pattern = row.pattern or ("dense" if row.nbytes == row.dense_nbytes > 0 else "")
+    return row.name, shape, pattern, f"{row.nbytes:,}", error, storage, row.fused, row.note
 
 
 @dataclass(frozen=True, repr=False)

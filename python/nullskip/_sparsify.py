@@ -30,6 +30,13 @@ def _sparsity(matrix: Tensor) -> float:
     return 1 - nonzero / matrix.numel() if matrix.numel() else 0.0
 
 
+def unpruned(matrix: Tensor) -> str | None:
+    """Why a dense weight does not count as pruned, if it does not."""
+    if (sparsity := _sparsity(matrix)) < _LEAST_SPARSITY:
+        return f"it is only {sparsity:.0%} sparse; prune it first"
+    return "it is all zeros, like a new adapter that has yet to learn" if sparsity == 1 else None
+
+
 def undo_swap(layer: Layer, values: Callable[[], Tensor], undo: ExitStack) -> None:
     """Records how to give a layer its dense parameters back, without keeping them alive. `values` makes them anew."""
     old: Any = layer.slots[0].parameter
@@ -106,8 +113,8 @@ def pack_layer(layer: Layer, options: Options, undo: ExitStack) -> str | None:
     """Packs a layer if it is pruned. Returns the note for its row."""
     first, matrix = layer.slots[0], layer.matrix()
     masked = first.mask is not None
-    if (sparsity := _sparsity(matrix)) < _LEAST_SPARSITY:
-        return f"it is only {sparsity:.0%} sparse; prune it first"
+    if reason := unpruned(matrix):
+        return reason
     try:
         spare = None if masked else _spare(matrix, options.pattern, options.dtype)
         packed = pack_checked(matrix, options)

@@ -10,6 +10,11 @@ _BY_ROWS = (torch.sparse_csr, torch.sparse_bsr)
 _BLOCKED = (torch.sparse_bsr, torch.sparse_bsc)
 
 
+def is_semi_structured(tensor: Tensor) -> bool:
+    """Whether it is torch's own 2:4 tensor, or its stand-in from nullskip.compat. Both claim to be strided."""
+    return hasattr(tensor, "SPARSE_DISPATCH")
+
+
 def _require(operation: str, holds: object, rule: str) -> None:
     if not holds:
         raise ValueError(f"{operation}: the sparse tensor is damaged: {rule}")

@@ -185,6 +185,14 @@ def test_the_table_of_ops_can_be_changed(monkeypatch):
     assert_is(F.linear(x, sparse), -wide(x) @ wide(w).t(), w.dtype)
 
 
+def test_load_takes_it_from_a_state_dict(tmp_path):
+    dense = pruned(32, 64)
+    torch.save({"layer.weight": to_sparse_semi_structured(dense)}, tmp_path / "state.pt")
+    weight = ns.load(tmp_path / "state.pt")["layer.weight"]
+    assert weight.pattern == "2:4"
+    assert torch.equal(weight.to_dense(), dense)
+
+
 def test_refusals():
     sparse, codes, one = to_sparse_semi_structured(pruned(8, 8)), small(8, 8, dtype=E4M3), torch.ones(())
     fp8 = to_sparse_semi_structured(pruned(8, 8, E4M3))
@@ -192,6 +200,7 @@ def test_refusals():
         (ValueError, "to_sparse_semi_structured: row 0", lambda: to_sparse_semi_structured(torch.ones(8, 8))),
         (TypeError, "to_sparse_semi_structured: .*float64", lambda: to_sparse_semi_structured(pruned(8, 8).double())),
         (TypeError, "packed already", lambda: to_sparse_semi_structured(sparse)),
+        (TypeError, "^pack: .* to_dense", lambda: ns.pack(sparse)),
         (TypeError, "dense one is float32", lambda: sparse @ torch.ones(8, 2)),
         (ValueError, "do not multiply", lambda: sparse @ small(7, 2)),
         (NotImplementedError, "one factor", lambda: sparse @ sparse),

@@ -301,6 +301,7 @@ def test_an_interrupted_run_is_undone_and_resumes_to_the_same_bits(device):
         ({"calibration": []}, ValueError, "the calibration is empty"),
         ({"calibration": 3}, TypeError, "the calibration is a int"),
         ({"calibration": ["a text"]}, TypeError, "the calibration holds a str, .* tokenize"),
+        ({"calibration": [(torch.ones(WIDTH), torch.ones(1))]}, TypeError, "the calibration gives .* 2 .* labels"),
         ({"calibration": [torch.ones(WIDTH), torch.ones(WIDTH) / 0]}, ValueError, "input 1 .* is not finite"),
     ],
 )

@@ -41,11 +41,12 @@ def test_dense_with_zeros(device, tmp_path, name):
         "barely.weight": scattered(32, 64, sparsity=0.2),
         "embed_tokens.weight": pruned(32, 64),
         "loose.bias": torch.zeros(32),
+        "lora_B.weight": torch.zeros(32, 8),
     }
     (save_file if name.endswith("safetensors") else torch.save)(dense, tmp_path / name)
     for path in (tmp_path, tmp_path / name):
         state = ns.load(path, device)
-        assert [patterns(state)[key] for key in dense] == ["2:4", "block:16", "unstructured", None, None, None]
+        assert [patterns(state)[key] for key in dense] == ["2:4", "block:16", "unstructured", *[None] * 4]
         assert all(torch.equal(state[key].to_dense(), dense[key].to(device)) for key in dense)
 
 

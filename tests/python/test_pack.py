@@ -66,6 +66,7 @@ def test_a_weight_that_is_not_pruned_is_refused(device):
         (torch.zeros(4, 4), {"fast_accum": True}, ValueError, "fast_accum= goes with 8-bit"),
         (torch.eye(4) * 1e6, {"dtype": torch.float16}, ValueError, "overflows float16"),
         (ns.pack(torch.zeros(4, 4)), {}, TypeError, "packed already"),
+        ([torch.eye(4), torch.eye(4)], {}, TypeError, "factors as a tuple"),
     ],
 )
 def test_pack_refuses(weight, options, error, message):

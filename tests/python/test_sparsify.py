@@ -116,6 +116,16 @@ def test_layers_that_do_not_fit_stay_dense_with_a_reason(device):
         assert reason in row.note
 
 
+def test_a_new_adapter_stays_dense_and_learns():
+    peft = pytest.importorskip("peft")
+    model = peft.get_peft_model(prune_model(nn.Sequential(nn.Linear(64, 128))), peft.LoraConfig(target_modules=["0"]))
+    base, _, zeros = ns.sparsify(model)
+    assert (base.pattern, zeros.pattern) == ("2:4", None)
+    assert "all zeros" in zeros.note
+    model(torch.randn(8, 64)).sum().backward()
+    assert model.get_parameter(zeros.name).grad.any()
+
+
 def mixed_model(device):
     """Layers in blocks of two sizes, in 2:4, and with too few empty blocks."""
     model = nn.Sequential(*[nn.Linear(64, 64) for _ in range(4)])

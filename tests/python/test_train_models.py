@@ -9,6 +9,7 @@ from torch.nn.utils import parametrizations, prune
 
 import nullskip as ns
 from front_end import assert_near, mlp, prune_model, reloaded, runs_sparse, sparse_and_dense
+from nullskip import cli
 from nullskip.train import LearnedBlockLinear, SparseLinear, TwoWayLinear, _convert
 
 
@@ -192,6 +193,31 @@ def test_the_report_says_why_a_layer_is_left():
     assert [isinstance(module, LearnedBlockLinear) for module in model] == [False] * 4 + [True]
 
 
+def test_a_layer_that_would_keep_no_block_stays_dense():
+    model = nn.Sequential(nn.Linear(64, 256), nn.Linear(256, 64), nn.Linear(64, 10))
+    report = ns.train.learn_blocks(model, "block:64", 0.8)
+    assert [row.pattern for row in report] == ["block:64", "block:64", None]
+    assert "lose every block" in report.layers[2].note
+    assert type(model[2]) is nn.Linear
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("pack", [ns.sparsify, lambda model: ns.compress(model, "2:4", method="magnitude")])
+def test_packing_a_model_in_training_says_to_bake_it(way, pack):
+    model = mlp()
+    WAYS[way](model)
+    before, report = structure(model), pack(model)
+    assert [(row.name, row.pattern) for row in report] == [("0.weight", None), ("2.weight", None)]
+    assert all("bake()" in row.note for row in report)
+    assert structure(model) == before
+
+
+def test_a_packed_layer_that_is_left_is_not_shown_as_dense():
+    model, _ = sparse_and_dense(mlp())
+    _, *rows, _ = str(ns.train.use_two_way(model)).splitlines()
+    assert [("packed already" in row, "dense" in row) for row in rows if "weight" in row] == [(True, False)] * 2
+
+
 def test_an_interrupt_leaves_the_model_as_it_was(monkeypatch):
     model, dense = sparse_and_dense(encoder("cpu"))
     before, x, made = structure(model), torch.randn(2, 5, 32), []
@@ -270,3 +296,15 @@ def test_save_pretrained_keeps_a_model_that_is_still_training(tmp_path):
     model.save_pretrained(tmp_path / "model")
     ns.load_into(twin, tmp_path / "model")
     assert torch.equal(twin(tokens).logits, model(tokens).logits)
+
+
+def test_a_model_that_is_still_training_is_not_taken_for_a_finished_one(tmp_path, capsys):
+    model, _ = sparse_and_dense(language_model("llama"))
+    ns.train.unfreeze(model)
+    model.save_pretrained(tmp_path / "model")
+    for kind in (type(model), type(model.model)):
+        with pytest.raises(ValueError, match=r"in training, with .*\.values'.*bake\(\)"):
+            kind.from_pretrained(tmp_path / "model")
+    assert cli.main(["convert", str(tmp_path / "model"), "--dense", "-o", str(tmp_path / "plain")]) == 2
+    assert "bake()" in capsys.readouterr().err
+    assert not (tmp_path / "plain").exists()

@@ -278,6 +278,16 @@ def test_dense_comes_back_only_on_request_and_where_sparse_loses_in_total(device
     assert_near(model(x), dense(x))
 
 
+def test_the_masks_of_an_unfrozen_model_are_no_weights(dense_us):
+    model, dense = sparse_and_dense(mlp())
+    ns.train.unfreeze(model, filter=lambda name, _: name == "0")
+    dense_us.update({(48, 1): 1, (24, 1): 1})
+    assert [row.name for row in ns.tune(model, 1, allow_dense=True)] == ["2.weight"]
+    ns.train.bake(model)
+    x = torch.randn(5, 32)
+    assert_near(model(x), dense(x))
+
+
 def test_tied_and_transposed_weights_come_back_as_they_were(dense_us):
     from transformers.pytorch_utils import Conv1D
 

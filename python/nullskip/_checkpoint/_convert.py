@@ -7,7 +7,7 @@ import torch
 
 from nullskip._checkpoint._atomic import is_single_file, staged
 from nullskip._checkpoint._companions import copy_companions, left_behind
-from nullskip._checkpoint._entry import Item
+from nullskip._checkpoint._entry import Item, check_baked
 from nullskip._checkpoint._files import CONFIG, read_config, write_json
 from nullskip._checkpoint._find import holds_single_layers, open_checkpoint
 from nullskip._checkpoint._listing import Listing
@@ -28,6 +28,8 @@ def convert(
 ) -> tuple[Listing, list[str]]:
     """Lists what it wrote, and what it left behind. `follow(names)` gives the same names, and may show the progress."""
     entries, listing = open_checkpoint(source), Listing()
+    if dense:
+        check_baked("convert", entries)
     whole = source.is_dir() and not is_single_file(path) and not holds_single_layers(entries)
     config = read_config(source) if whole else None
     with staged(path, overwrite) as folder, torch.no_grad():

@@ -96,6 +96,16 @@ def check_shape(operation: str, name: str, stored: Iterable[int], needed: Iterab
         )
 
 
+def check_baked(operation: str, entries: Entries) -> None:
+    """A `SparseLinear` is saved as its values and its packed mask, which only another one can take."""
+    masks = (name for name, entry in entries.items() if entry.shape is not None and name.rpartition(".")[2] == "mask")
+    if values := [name for mask in masks if (name := f"{mask.removesuffix('mask')}values") in entries]:
+        raise ValueError(
+            f"{operation}: the checkpoint is of a model in training, with {listed(values)} in place of weights; load "
+            "it into the unfrozen model, call nullskip.train.bake(), and save that"
+        )
+
+
 def without_loose_ties(entries: Entries) -> Entries:
     """Unties whatever is tied to a name that is gone."""
     return {name: each if each.same_as in entries else each._replace(same_as=None) for name, each in entries.items()}

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from nullskip._checkpoint._entry import Entries, Entry, blaming, find_ties
+from nullskip._torch_sparse import is_semi_structured
 
 CONFIG = "config.json"
 _AGAIN = "copy or download it again or, in a git clone, run git lfs pull"
@@ -111,7 +112,7 @@ def read_state_dict(file: Path) -> Entries:
             raise ValueError("it was saved on the meta device, and has no values")
         if tensor.is_quantized:
             raise ValueError("it is one of torch's quantized tensors; save it after dequantize()")
-        return tensor.detach().clone()
+        return tensor.detach().to_dense() if is_semi_structured(tensor) else tensor.detach().clone()
 
     with blaming(file):
         try:

@@ -9,7 +9,7 @@ from nullskip._checkpoint._entry import OURS, Entries, Value, read
 from nullskip._format import DTYPES, MAX_FEATURES
 from nullskip._layouts.bsr import as_comparable
 from nullskip._pack import pack
-from nullskip._sparsify import _LEAST_SPARSITY, _sparsity, futility_of
+from nullskip._sparsify import _LEAST_SPARSITY, _sparsity, futility_of, unpruned
 from nullskip._torch_sparse import read_blocks
 from nullskip._weight import SparseWeight
 
@@ -22,7 +22,7 @@ def pack_if_pruned(tensor: Tensor, transposed: bool = False) -> Tensor:
     if tensor.dim() != 2 or tensor.dtype not in DTYPES or max(tensor.shape) > MAX_FEATURES:
         return tensor
     matrix = tensor.t() if transposed else tensor
-    if _sparsity(matrix) < _LEAST_SPARSITY or futility_of(packed := pack(matrix), matrix, "auto"):
+    if unpruned(matrix) or futility_of(packed := pack(matrix), matrix, "auto"):
         return tensor
     return packed.t() if transposed else packed
 

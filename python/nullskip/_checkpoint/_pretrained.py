@@ -19,7 +19,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from nullskip._checkpoint import _manifest, _models
 from nullskip._checkpoint._atomic import is_single_file
-from nullskip._checkpoint._entry import OURS, Entries, as_path, blaming, check_shape, listed, quoted
+from nullskip._checkpoint._entry import OURS, Entries, as_path, blaming, check_baked, check_shape, listed, quoted
 from nullskip._checkpoint._files import CONFIG
 from nullskip._checkpoint._find import read_shards
 from nullskip._checkpoint._load import read_tensor
@@ -68,6 +68,7 @@ class NullskipQuantizer(HfQuantizer):  # type: ignore[misc]
                     f"{_OPERATION}: the config is nullskip's, but {quoted(entry.file)} has no manifest for "
                     f"{quoted(name)}; if the weights are dense, remove quantization_config from {CONFIG}"
                 )
+        check_baked(_OPERATION, self._entries)
         self._packed = {key for key, name in self._sources(model).items() if self._entries[name].shape is not None}
 
     def _sources(self, model: Any) -> dict[str, str]:

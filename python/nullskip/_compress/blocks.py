@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from nullskip._compress.calibration import Batch
+from nullskip._compress.calibration import Batch, call_model
 from nullskip._compress.watch import Watch
 from nullskip._layers import Layer, memory_of
 
@@ -201,7 +201,7 @@ class _Recorder:
                 args, kwargs = pytree.tree_map_only(Tensor, lambda tensor: tensor.to(device, copy=True), batch)
                 self._real_tokens, self._latest, self._outputs, self._constants = batch.real_tokens, None, {}, {}
                 with suppress(_EnoughError), Watch.nothing():
-                    model(*args, **kwargs)
+                    call_model(model, args, kwargs)
                 tick()
 
 

@@ -28,6 +28,18 @@ class Batch(NamedTuple):
         return mask != 0 if isinstance(mask, Tensor) and mask.dim() == 2 and mask.any() and not mask.all() else None
 
 
+def call_model(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    try:
+        model(*args, **kwargs)
+    except TypeError as error:
+        if len(args) < 2 or "positional argument" not in str(error):
+            raise
+        raise TypeError(
+            f"compress: the calibration gives the model {len(args)} arguments, but {error}; leave out any labels, as "
+            "in (x for x, _ in loader)"
+        ) from error
+
+
 def is_causal_language_model(model: Any) -> bool:
     generates = callable(getattr(model, "can_generate", None)) and model.can_generate()
     return bool(generates and model.main_input_name == "input_ids" and not model.config.is_encoder_decoder)

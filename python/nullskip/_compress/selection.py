@@ -11,6 +11,7 @@ from nullskip._compress.recipe import Recipe
 from nullskip._format import MAX_FEATURES, parse_block
 from nullskip._layers import Layer, uncompiled
 
+LOSES_EVERY_BLOCK = "it would lose every block; choose a smaller block, or a lower sparsity"
 _HEAD_NAME = re.compile(r"(\w+_)?(heads?|classifier)|fc")
 
 
@@ -53,7 +54,7 @@ def _obstacle(layer: Layer, recipe: Recipe, heads: Sequence[object]) -> str | No
     if not all(0 < size <= MAX_FEATURES for size in layer.matrix().shape):
         return f"its sides must be from 1 to {MAX_FEATURES:,}"
     if _loses_every_block(recipe, layer.matrix().shape):
-        return "it would lose every block; choose a smaller block, or a lower sparsity"
+        return LOSES_EVERY_BLOCK
     if not layer.matrix().isfinite().all():
         raise ValueError(f"compress: {layer.name} is not finite, but a solver needs that; mend the model")
     return None

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from nullskip._explain import with_settings
-from nullskip._layers import full_name, memory_of
+from nullskip._layers import InTraining, full_name, memory_of
 from nullskip._progress import progress_bar
 from nullskip._tuning import tuner
 from nullskip._tuning.report import TuningReport, TuningRow
@@ -65,6 +65,8 @@ def _packed_layers(model: nn.Module) -> list[list[_Holder]]:
     """For each packed weight, all that hold it."""
     layers: dict[Hashable, list[_Holder]] = defaultdict(list)
     for name, module in model.named_modules():
+        if isinstance(module, InTraining):
+            continue
         tables: list[dict[str, Any]] = [module._parameters, module._buffers]
         for table in tables:
             for key, tensor in table.items():

@@ -33,8 +33,6 @@ _BUILT_IN: dict[object, Handler] = {}
 
 def pack_2_4(operation: str, dense: Tensor) -> SparseWeight:
     matrix = as_matrix(operation, dense, STORAGE_DTYPES)
-    if isinstance(matrix, SparseSemiStructuredTensor):
-        raise TypeError(f"{operation}: the matrix is packed already; to_dense() unpacks it")
     try:
         return pack(matrix, "2:4")
     except ValueError as refusal:

@@ -1,5 +1,6 @@
 """Gives a model's linear layers a way to train, and takes it away again. Each call changes all or none."""
 
+import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -9,17 +10,19 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize, prune
 
+from nullskip._compress.selection import LOSES_EVERY_BLOCK
 from nullskip._format import check_dtype
 from nullskip._layers import Filter, Layer, find_layers
 from nullskip._report import Report, Row, describe
 from nullskip._solvers.masks import check_sparsity
 from nullskip._sparsify import check_model, conclude
+from nullskip._train_ops import grid_of
 from nullskip._undo import all_or_none
 from nullskip._weight import SparseWeight
 from nullskip.train import _swap
 from nullskip.train._blocks import block_of
 from nullskip.train._layer import TrainingLayer
-from nullskip.train._learned_blocks import LearnedBlockLinear, first_scores
+from nullskip.train._learned_blocks import LearnedBlockLinear, first_scores, kept_blocks
 from nullskip.train._sparse_linear import SparseLinear
 from nullskip.train._two_way import MAGNITUDE
 from nullskip.train._two_way_linear import TwoWayLinear, check_choices
@@ -66,7 +69,8 @@ def unfreeze(model: nn.Module, *, dtype: torch.dtype = torch.float32, filter: Fi
     with all_or_none() as undo:
         for layer in layers:
             if not isinstance(layer.slots[0].parameter, SparseWeight):
-                rows.append(_row(layer, "it is not packed"))
+                unfrozen = isinstance(layer.slots[0].module, SparseLinear)
+                rows.append(_row(layer, "it is unfrozen already" if unfrozen else "it is not packed"))
             elif filter is None or all(filter(slot.module_name, slot.module) for slot in layer.slots):
                 rows.append(_unfreeze(layer, dtype, parents, undo))
             else:
@@ -82,8 +86,6 @@ def unfreeze(model: nn.Module, *, dtype: torch.dtype = torch.float32, filter: Fi
 
 def _obstacle(layer: Layer, parents: dict[nn.Module, nn.Module]) -> str | None:
     """Why a dense weight cannot be pruned on each call, if it cannot."""
-    if any(isinstance(slot.module, TrainingLayer) for slot in layer.slots):
-        return "it is a layer for training already"
     if layer.obstacle is not None:
         return layer.obstacle
     for slot in layer.slots:
@@ -97,12 +99,17 @@ def _obstacle(layer: Layer, parents: dict[nn.Module, nn.Module]) -> str | None:
 
 
 def _prune_on_each_call(
-    model: nn.Module, wanted: Filter | None, kind: type[TrainingLayer], pattern: str, parts: Callable[[Layer], Any]
+    model: nn.Module,
+    wanted: Filter | None,
+    kind: type[TrainingLayer],
+    pattern: str,
+    parts: Callable[[Layer], Any],
+    own_obstacle: Callable[[Layer], str | None] = lambda _: None,
 ) -> Report:
     parents, rows = _parents(model), []
     with all_or_none() as undo:
         for layer in find_layers(model, wanted):
-            obstacle = _obstacle(layer, parents)
+            obstacle = _obstacle(layer, parents) or own_obstacle(layer)
             rows.append(replace(_row(layer, obstacle), pattern=None if obstacle else pattern))
             if obstacle is None:
                 shared = parts(layer)
@@ -136,7 +143,11 @@ def learn_blocks(model: nn.Module, pattern: str, sparsity: float, *, filter: Fil
     def parts(layer: Layer) -> dict[str, Any]:
         return {"_block": block, "sparsity": sparsity, "scores": first_scores(layer.matrix(), block)}
 
-    return _prune_on_each_call(model, filter, LearnedBlockLinear, pattern, parts)
+    def obstacle(layer: Layer) -> str | None:
+        rows, columns = layer.matrix().shape
+        return None if kept_blocks(math.prod(grid_of((rows, columns), block)), sparsity) else LOSES_EVERY_BLOCK
+
+    return _prune_on_each_call(model, filter, LearnedBlockLinear, pattern, parts, obstacle)
 
 
 class _Trained(NamedTuple):

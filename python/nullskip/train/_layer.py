@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from nullskip._arguments import autocast_dtype, check_dense
 from nullskip._format import check_dtype, type_name
+from nullskip._layers import InTraining
 from nullskip._weight import SparseWeight
 
 
@@ -25,7 +26,7 @@ def check_not_exporting(operation: str) -> None:
         )
 
 
-class TrainingLayer(nn.Module):
+class TrainingLayer(InTraining):
     """A linear layer. One of a model becomes such a layer, and goes back, by changing its class."""
 
     in_features: int
