@@ -9,18 +9,20 @@
 namespace nullskip::cuda {
 namespace {
 
+// How much of one operand stays in L2 while the other passes through, and y too.
+constexpr std::int64_t kOperandBytes = std::int64_t{16} << 20;
+
 int stripe_tiles(int feature_tiles, std::int64_t feature_tile_bytes) {
-  constexpr std::int64_t kStripeBytes = std::int64_t{16} << 20;
   constexpr std::int64_t kFewestTiles = 8;  // with fewer, rereading x costs more than rereading weights
-  const auto most = static_cast<int>(std::max(kFewestTiles, kStripeBytes / feature_tile_bytes));
+  const auto most = static_cast<int>(std::max(kFewestTiles, kOperandBytes / feature_tile_bytes));
   return ceil_div(feature_tiles, ceil_div(feature_tiles, most));
 }
 
 }  // namespace
 
 Waves make_schedule(const ScheduleRequest& request) {
-  const auto [out, tokens, ctas, tile_features, wide, granule, overhead, reading, feature_tile_bytes, short_rows] =
-      request;
+  const auto [out, tokens, ctas, tile_features, wide, granule, overhead, reading, feature_tile_bytes, short_rows,
+              token_bytes] = request;
   const int feature_tiles = ceil_div(out, tile_features);
   Waves best{};
   std::int64_t best_span = std::numeric_limits<std::int64_t>::max();
@@ -47,8 +49,11 @@ Waves make_schedule(const ScheduleRequest& request) {
     }
   }
   best.schedule.stripe_tiles = stripe_tiles(feature_tiles, feature_tile_bytes);
-  // A weight that leaves L2 would be read once more.
-  if (short_rows && shortest == 0) best.schedule.turned_from = (best.schedule.items() - 1) / ctas * ctas;
+  // CTAs that are out of step read the same data at different times, so the weight and a wave's x must stay in L2.
+  const std::int64_t wave_bytes = token_bytes * wide * ceil_div(ctas, best.schedule.stripe_tiles);
+  if (short_rows && shortest == 0 && wave_bytes <= kOperandBytes) {
+    best.schedule.turned_from = (best.schedule.items() - 1) / ctas * ctas;
+  }
   return best;
 }
 

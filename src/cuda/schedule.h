@@ -5,7 +5,8 @@
 // spread the last wave over all CTAs.
 //
 // CTAs that keep step would all store their results at once. One multiprocessor can store 32 bytes a cycle, but all
-// together only about half of that each. So with short rows, half of the CTAs take their narrow tile first.
+// together only about half of that each. So with short rows, half of the CTAs take their narrow tile first, if L2
+// can keep what they share with the others meanwhile.
 #pragma once
 
 #include <cstdint>
@@ -59,7 +60,8 @@ struct ScheduleRequest {
   int overhead_tokens;  // a tile takes as long as if it had this many more tokens
   int reading_tokens;   // the time, in tokens, to read one feature tile's weights from memory
   std::int64_t feature_tile_bytes;
-  bool short_rows = false;  // whether storing a tile takes a good part of its time
+  bool short_rows = false;       // whether storing a tile takes a good part of its time
+  std::int64_t token_bytes = 0;  // of x, which matter only with short rows
 };
 
 struct Waves {

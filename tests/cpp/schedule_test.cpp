@@ -16,7 +16,16 @@ constexpr int kWide = 192;
 constexpr int kGranule = 32;
 
 Waves schedule_for(int out, int tokens, int ctas, std::int64_t feature_tile_bytes) {
-  return make_schedule({out, tokens, ctas, kFeatures, kWide, kGranule, 48, 3, feature_tile_bytes, true});
+  constexpr int kTokenBytes = 4096;
+  return make_schedule({out, tokens, ctas, kFeatures, kWide, kGranule, 48, 3, feature_tile_bytes, true, kTokenBytes});
+}
+
+int narrow_beginners(int out, int tokens, std::int64_t feature_tile_bytes) {
+  const Schedule schedule = schedule_for(out, tokens, 132, feature_tile_bytes).schedule;
+  EXPECT_LT(schedule.narrow, kWide);
+  int count = 0;
+  for (int cta = 0; cta < 132; ++cta) count += schedule.place_for(cta, 132, cta).width < kWide ? 1 : 0;
+  return count;
 }
 
 void expect_exact_cover(const Schedule& schedule, int out, int tokens, int ctas) {
@@ -51,16 +60,11 @@ TEST(Schedule, NarrowsTheLastWave) {
   EXPECT_EQ(waves.schedule.narrow, 128);
 }
 
-TEST(Schedule, HalfOfTheCtasBeginWithANarrowTile) {
-  const auto beginners = [](std::int64_t feature_tile_bytes) {
-    const Schedule schedule = schedule_for(4096, 4096, 132, feature_tile_bytes).schedule;
-    int count = 0;
-    for (int cta = 0; cta < 132; ++cta) count += schedule.place_for(cta, 132, cta).width < kWide ? 1 : 0;
-    return count;
-  };
-  EXPECT_NEAR(beginners(1'000'000), 66, 8);
-  EXPECT_EQ(beginners(3'000'000), 0);
-}
+TEST(Schedule, HalfOfTheCtasBeginWithANarrowTile) { EXPECT_NEAR(narrow_beginners(4096, 4096, 1'000'000), 66, 8); }
+
+TEST(Schedule, CtasKeepStepIfTheWeightWouldLeaveTheCache) { EXPECT_EQ(narrow_beginners(4096, 4096, 3'000'000), 0); }
+
+TEST(Schedule, CtasKeepStepIfAWaveOfXWouldLeaveTheCache) { EXPECT_EQ(narrow_beginners(768, 20'000, 1'000'000), 0); }
 
 }  // namespace
 }  // namespace nullskip::cuda

@@ -33,7 +33,8 @@ Waves schedule_for(const Problem& problem) {
                         .overhead_tokens = 48,
                         .reading_tokens = Step::kMode == Mode::widened ? 2 : 3,
                         .feature_tile_bytes = std::int64_t{weight.steps} * Step::kWeightBytes,
-                        .short_rows = weight.steps <= 32});
+                        .short_rows = weight.steps <= 32,
+                        .token_bytes = std::int64_t{weight.steps} * Step::kBoxes * kBoxRowBytes});
 }
 
 template <class Step, template <class, class> class Epilogue>
