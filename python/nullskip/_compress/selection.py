@@ -4,14 +4,12 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import torch
 from torch import nn
 
 from nullskip._compress.recipe import Recipe
-from nullskip._format import MAX_FEATURES, parse_block
+from nullskip._format import MAX_FEATURES
 from nullskip._layers import Layer, uncompiled
 
-LOSES_EVERY_BLOCK = "it would lose every block; choose a smaller block, or a lower sparsity"
 _HEAD_NAME = re.compile(r"(\w+_)?(heads?|classifier)|fc")
 
 
@@ -35,15 +33,6 @@ def _heads(model: Any, layers: Sequence[Layer]) -> Iterator[object]:
                 yield last
 
 
-def _loses_every_block(recipe: Recipe, shape: Sequence[int]) -> bool:
-    if (block := parse_block(recipe.pattern)) is None:
-        return False
-    grid = [-(-size // side) for size, side in zip(shape, block, strict=True)]
-    return (
-        not recipe.target._replace(pattern="block:1").project(torch.ones(grid, dtype=torch.float32, device="cpu")).any()
-    )
-
-
 def _obstacle(layer: Layer, recipe: Recipe, heads: Sequence[object]) -> str | None:
     if layer.obstacle is not None:
         return layer.obstacle
@@ -53,8 +42,8 @@ def _obstacle(layer: Layer, recipe: Recipe, heads: Sequence[object]) -> str | No
         return "it is under torch.nn.utils.prune; call its remove() first, or sparsify()"
     if not all(0 < size <= MAX_FEATURES for size in layer.matrix().shape):
         return f"its sides must be from 1 to {MAX_FEATURES:,}"
-    if _loses_every_block(recipe, layer.matrix().shape):
-        return LOSES_EVERY_BLOCK
+    if obstacle := recipe.target.obstacle(layer.matrix().shape):
+        return obstacle
     if not layer.matrix().isfinite().all():
         raise ValueError(f"compress: {layer.name} is not finite, but a solver needs that; mend the model")
     return None

@@ -1,13 +1,14 @@
 """What a weight is pruned to, and the choice of its mask from magnitudes."""
 
 import math
+from collections.abc import Sequence
 from numbers import Real
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from nullskip._format import PATTERNS, PORTABLE, Format
+from nullskip._format import PATTERNS, PORTABLE, Format, parse_block
 from nullskip._ops import call, ops
 
 _SAMPLE_SIZE = 1 << 16
@@ -45,6 +46,14 @@ class Target(NamedTuple):
             return call(ops.prune_unstructured.default, values, self.sparsity)
         tag = Format.of(self.pattern, PORTABLE, values.dtype, 0, 0).tag
         return call(ops.prune_blocks.default, values, tag, self.sparsity)
+
+    def obstacle(self, shape: Sequence[int]) -> str | None:
+        """Why a layer of this shape should not be pruned so, if it should not."""
+        if (block := parse_block(self.pattern)) is None:
+            return None
+        grid = [-(-size // side) for size, side in zip(shape, block, strict=True)]
+        kept = self._replace(pattern="block:1").project(torch.ones(grid, dtype=torch.float32, device="cpu"))
+        return None if kept.any() else "it would lose every block; choose a smaller block, or a lower sparsity"
 
     def mask(self, values: Tensor) -> Tensor:
         """True for the non-zeros that `project` keeps."""

@@ -1,6 +1,5 @@
 """Gives a model's linear layers a way to train, and takes it away again. Each call changes all or none."""
 
-import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -10,19 +9,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize, prune
 
-from nullskip._compress.selection import LOSES_EVERY_BLOCK
 from nullskip._format import check_dtype
 from nullskip._layers import Filter, Layer, find_layers
 from nullskip._report import Report, Row, describe
-from nullskip._solvers.masks import check_sparsity
+from nullskip._solvers.masks import Target, check_sparsity
 from nullskip._sparsify import check_model, conclude
-from nullskip._train_ops import grid_of
 from nullskip._undo import all_or_none
 from nullskip._weight import SparseWeight
 from nullskip.train import _swap
 from nullskip.train._blocks import block_of
 from nullskip.train._layer import TrainingLayer
-from nullskip.train._learned_blocks import LearnedBlockLinear, first_scores, kept_blocks
+from nullskip.train._learned_blocks import LearnedBlockLinear, first_scores
 from nullskip.train._sparse_linear import SparseLinear
 from nullskip.train._two_way import MAGNITUDE
 from nullskip.train._two_way_linear import TwoWayLinear, check_choices
@@ -144,8 +141,7 @@ def learn_blocks(model: nn.Module, pattern: str, sparsity: float, *, filter: Fil
         return {"_block": block, "sparsity": sparsity, "scores": first_scores(layer.matrix(), block)}
 
     def obstacle(layer: Layer) -> str | None:
-        rows, columns = layer.matrix().shape
-        return None if kept_blocks(math.prod(grid_of((rows, columns), block)), sparsity) else LOSES_EVERY_BLOCK
+        return Target(pattern, sparsity).obstacle(layer.matrix().shape)
 
     return _prune_on_each_call(model, filter, LearnedBlockLinear, pattern, parts, obstacle)
 

@@ -23,10 +23,6 @@ def first_scores(matrix: Tensor, block: Block) -> nn.Parameter:
     return nn.Parameter((squares / counts).sqrt())
 
 
-def kept_blocks(blocks: int, sparsity: float) -> int:
-    return blocks - round(sparsity * blocks)
-
-
 def _packed(matrix: Tensor, places: Tensor, block: Block, dtype: torch.dtype) -> Packed:
     shape = matrix.shape[0], matrix.shape[1]
     form = Format.of(block_pattern(*block), layout_on("linear", matrix.device), dtype, *shape)
@@ -109,7 +105,7 @@ class LearnedBlockLinear(DenseWeightLayer):
         blocks, sparsity = self.scores.numel(), check_sparsity("linear", self.pattern, self.sparsity)
         if torch.compiler.is_compiling():  # It makes a float that has changed symbolic, but no shape can follow one.
             sparsity = torch.fx.experimental.symbolic_shapes.guard_scalar(sparsity)
-        kept = kept_blocks(blocks, sparsity)
+        kept = blocks - round(sparsity * blocks)
         return self.scores.detach().flatten().argsort(descending=True, stable=True)[:kept].sort().values
 
     def _product(self, x: Tensor) -> Tensor:
