@@ -16,7 +16,7 @@ _FEWEST_CPU_ROWS = 4
 # There, with many tokens, unstructured and double weights draw with dense when they store this share of its values.
 _CPU_BREAK_EVEN = 0.42
 # On Hopper, with many tokens, 16-bit blocks of up to so many rows draw with dense at these sparsities.
-_GPU_BREAK_EVEN = {16: 0.66, 32: 0.35}
+_GPU_BREAK_EVEN = {16: 0.63, 32: 0.33}
 # A product of few tokens takes as long as reading its weight, so one that keeps more of the dense bytes gains nothing.
 _MOST_BYTES_TO_WIN = 0.85
 
