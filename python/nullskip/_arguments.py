@@ -145,6 +145,16 @@ def _output_type(operation: str, form: Format, usual: torch.dtype, asked: object
     return dtype  # type: ignore[no-any-return]
 
 
+def _with_even_rows(x: Tensor) -> Tensor:
+    """The ops copy an `x` whose leading dimensions have no single stride, such as attention's with `batch_first`.
+
+    A graph gets that copy itself, so that the compiler can merge it into whatever makes `x`. Asking whether `x` is
+    contiguous would fail on sizes that depend on data.
+    """
+    is_traced = type(x) is not Tensor or torch.compiler.is_compiling()
+    return x.flatten(0, -2).view(x.shape) if is_traced and x.dim() > 2 else x
+
+
 def result_dtype(x: Tensor, w: SparseWeight) -> torch.dtype:
     """The type of a product that asks for none."""
     return autocast_dtype(x) or (w._dtype if x.dtype in SCALED_DTYPES else x.dtype)
@@ -190,4 +200,5 @@ def settle(
     scales = None if x_scale is None else _token_scales(operation, x, x_scale)
     if out_scale is not None:
         _check_out_scale(operation, out_scale, out_dtype)
+    x = _with_even_rows(x)
     return Problem(x, parts, bias, residual, ACTIVATIONS.index(activation), out_dtype, scales, out_scale)

@@ -4,7 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._functorch.aot_autograd import make_boxed_func
 from torch._inductor import config as inductor_config
 
 import nullskip as ns
@@ -109,6 +111,35 @@ def test_self_and_cross_attention_compile(device, mode):
     expected = dense(x, memory)
     with mode():
         assert_near(traced(model)(x, memory), expected)
+
+
+def test_attention_s_transposed_input_is_copied_in_the_graph_and_not_in_the_op(device):
+    layer = nn.TransformerDecoderLayer(64, 4, 64, batch_first=True, device=device).eval().requires_grad_(False)
+    model, dense = sparse_and_dense(layer)
+    inputs = []
+
+    def record(graph, _examples):
+        products = graph.graph.find_nodes(op="call_function", target=torch.ops.nullskip.linear.default)
+        inputs.extend(node.args[0].meta["val"] for node in products)
+        return make_boxed_func(graph)
+
+    x, memory = torch.randn(2, 3, 64, device=device), torch.randn(2, 5, 64, device=device)
+    with torch.no_grad():
+        assert_near(traced(model, backend=aot_autograd(fw_compiler=record))(x, memory), dense(x, memory))
+    assert (3, 2, 64) in [each.shape for each in inputs]
+    assert all(each.is_contiguous() for each in inputs)
+
+
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x.transpose(0, 1), lambda x: x[:, :2]])
+def test_a_token_count_that_depends_on_data_compiles(device, view):
+    model, dense = sparse_and_dense(mlp(device))
+    compiled = traced(lambda x, chosen: model(view(x[chosen])))
+    x = torch.randn(6, 5, 32, device=device)
+    for count in (3, 1):
+        chosen = torch.arange(6, device=device) < count
+        with torch.no_grad():
+            assert_near(compiled(x, chosen), dense(view(x[chosen])))
 
 
 def test_a_compiled_model_sees_new_weights_and_moves(device):
