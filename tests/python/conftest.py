@@ -23,6 +23,12 @@ def pytest_configure():
     os.environ["NULLSKIP_CACHE_DIR"] = os.devnull
 
 
+@pytest.fixture(autouse=True, scope="session")
+def nothing_compiled_earlier(tmp_path_factory):
+    """Inductor's keys do not cover our handlers' code, so its cache would give graphs that older code has traced."""
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(tmp_path_factory.mktemp("inductor"))
+
+
 _CACHE_NUMBERS = itertools.count()
 
 
