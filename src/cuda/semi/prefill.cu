@@ -24,6 +24,8 @@ auto with_step(const Problem& problem, Body body) {
 template <class Step>
 Waves schedule_for(const Problem& problem) {
   const WeightTiles weight(problem, Step::kColumns);
+  // Only the largest tile gains with its CTAs out of step. The smaller one then takes up to 29% longer.
+  const bool short_rows = kIsLargest<typename Step::Tile> && weight.steps <= 32;
   return make_schedule({.out = static_cast<int>(problem.out()),
                         .tokens = static_cast<int>(problem.tokens()),
                         .ctas = device_info(problem.device().index).multiprocessors,
@@ -33,7 +35,7 @@ Waves schedule_for(const Problem& problem) {
                         .overhead_tokens = 48,
                         .reading_tokens = Step::kMode == Mode::widened ? 2 : 3,
                         .feature_tile_bytes = std::int64_t{weight.steps} * Step::kWeightBytes,
-                        .short_rows = weight.steps <= 32,
+                        .short_rows = short_rows,
                         .token_bytes = std::int64_t{weight.steps} * Step::kBoxes * kBoxRowBytes});
 }
 
