@@ -148,11 +148,13 @@ def _output_type(operation: str, form: Format, usual: torch.dtype, asked: object
 def _with_even_rows(x: Tensor) -> Tensor:
     """The ops copy an `x` whose leading dimensions have no single stride, such as attention's with `batch_first`.
 
-    A graph gets that copy itself, so that the compiler can merge it into whatever makes `x`. Asking whether `x` is
-    contiguous would fail on sizes that depend on data.
+    A compiled graph gets that copy itself, so that it can be merged into whatever makes `x`. Asking whether `x` is
+    contiguous would fail on sizes that depend on data. An exported graph must not assume anything of the strides.
     """
     is_traced = type(x) is not Tensor or torch.compiler.is_compiling()
-    return x.flatten(0, -2).view(x.shape) if is_traced and x.dim() > 2 else x
+    if x.dim() < 3 or not is_traced or torch.compiler.is_exporting():
+        return x
+    return x.flatten(0, -2).view(x.shape)
 
 
 def result_dtype(x: Tensor, w: SparseWeight) -> torch.dtype:

@@ -97,3 +97,12 @@ def test_attention_that_splits_its_projection(device, form):
     assert isinstance(model.multihead_attn.in_proj_weight, ns.SparseWeight)
     with torch.no_grad():
         assert_near(torch.export.export(model, inputs).module()(*inputs), dense(*inputs))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_the_length_of_a_sequence_may_vary(device, strict):
+    model = block("2:4", device).requires_grad_(False)
+    sizes = ({0: torch.export.Dim("batch"), 1: torch.export.Dim("length")},)
+    program = torch.export.export(model, (torch.randn(3, 6, 32, device=device),), dynamic_shapes=sizes, strict=strict)
+    x = torch.randn(9, 2, 32, device=device).transpose(0, 1)
+    assert_near(program.module()(x), model(x))
