@@ -24,7 +24,7 @@ auto with_step(const Problem& problem, Body body) {
 template <class Step>
 Waves schedule_for(const Problem& problem) {
   const WeightTiles weight(problem, Step::kColumns);
-  // Only the largest tile gains with its CTAs out of step. The smaller one then takes up to 29% longer.
+  // With its CTAs out of step, the smaller tile seldom gains, and takes up to 29% longer on an H100.
   const bool short_rows = kIsLargest<typename Step::Tile> && weight.steps <= 32;
   return make_schedule({.out = static_cast<int>(problem.out()),
                         .tokens = static_cast<int>(problem.tokens()),
