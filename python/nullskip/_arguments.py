@@ -18,6 +18,7 @@ from nullskip._format import (
     type_name,
 )
 from nullskip._ops import repack
+from nullskip._tracing import is_exporting
 from nullskip._weight import SparseWeight
 
 
@@ -152,7 +153,7 @@ def _with_even_rows(x: Tensor) -> Tensor:
     contiguous would fail on sizes that depend on data. An exported graph must not assume anything of the strides.
     """
     is_traced = type(x) is not Tensor or torch.compiler.is_compiling()
-    if x.dim() < 3 or not is_traced or torch.compiler.is_exporting():
+    if x.dim() < 3 or not is_traced or is_exporting():
         return x
     return x.flatten(0, -2).view(x.shape)
 

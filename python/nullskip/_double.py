@@ -16,6 +16,7 @@ from nullskip._layouts.bsr import Blocks, take
 from nullskip._layouts.contents import absolute_row_sums
 from nullskip._layouts.csr import pack_entries, unpack_entries
 from nullskip._ops import call, implement, ops
+from nullskip._tracing import is_exporting
 from nullskip._weight import SparseWeight
 
 MOST_SHIFT = 126  # so that 2^-shift is a normal float32
@@ -65,11 +66,7 @@ def exportable(w: SparseWeight) -> SparseWeight:
     Strict torch.export follows those of a view. It takes those of a parameter for constants, and would save only their
     tails from a GPU.
     """
-    if not torch.compiler.is_dynamo_compiling():
-        return w
-    # In a torch that has this flag, is_exporting() is true under torch.compile too.
-    exporting = getattr(torch.compiler, "_is_exporting_flag", torch.compiler.is_exporting())
-    return w.view_as(w) if exporting else w  # type: ignore[return-value]
+    return w.view_as(w) if torch.compiler.is_dynamo_compiling() and is_exporting() else w  # type: ignore[return-value]
 
 
 def member(w: SparseWeight) -> tuple[Tensor, int, int, Tensor, int, int, Tensor]:

@@ -113,19 +113,33 @@ def test_self_and_cross_attention_compile(device, mode):
         assert_near(traced(model)(x, memory), expected)
 
 
-def test_attention_s_transposed_input_is_copied_in_the_graph_and_not_in_the_op(device):
-    layer = nn.TransformerDecoderLayer(64, 4, 64, batch_first=True, device=device).eval().requires_grad_(False)
-    model, dense = sparse_and_dense(layer)
-    inputs = []
+def recording(inputs):
+    """A backend that adds the x of each of our products to `inputs`."""
 
     def record(graph, _examples):
         products = graph.graph.find_nodes(op="call_function", target=torch.ops.nullskip.linear.default)
         inputs.extend(node.args[0].meta["val"] for node in products)
         return make_boxed_func(graph)
 
+    return aot_autograd(fw_compiler=record)
+
+
+@pytest.mark.parametrize("linear", [F.linear, ns.linear])
+def test_a_transposed_input_is_copied_in_the_graph_and_not_in_the_op(device, linear):
+    weight = ns.prune(torch.randn(64, 64, device=device), "2:4")
+    w, x, inputs = ns.pack(weight, "2:4"), torch.randn(2, 3, 64, device=device), []
+    compiled = traced(lambda x: linear(x.transpose(0, 1), w), backend=recording(inputs))
+    assert_near(compiled(x), F.linear(x.transpose(0, 1), weight))
+    assert [each.is_contiguous() for each in inputs] == [True]
+
+
+def test_attention_s_transposed_input_is_copied_in_the_graph_and_not_in_the_op(device):
+    layer = nn.TransformerDecoderLayer(64, 4, 64, batch_first=True, device=device).eval().requires_grad_(False)
+    model, dense = sparse_and_dense(layer)
+    inputs = []
     x, memory = torch.randn(2, 3, 64, device=device), torch.randn(2, 5, 64, device=device)
     with torch.no_grad():
-        assert_near(traced(model, backend=aot_autograd(fw_compiler=record))(x, memory), dense(x, memory))
+        assert_near(traced(model, backend=recording(inputs))(x, memory), dense(x, memory))
     assert (3, 2, 64) in [each.shape for each in inputs]
     assert all(each.is_contiguous() for each in inputs)
 
